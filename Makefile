@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: serve test test-large lint benchmark
+
+serve: .venv/installed
+	$(BIN)/lastword serve $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+test-large: .venv/installed-dev
+	$(BIN)/pytest -m large $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/installed-dev
+	$(BIN)/python -m benchmarks.engine $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# The tests read trl's chat templates as data, and need none of its dependencies.
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps trl==1.21.0
+	touch $@ .venv/installed

@@ -1,0 +1,29 @@
+"""The errors that lastword raises. Each protocol puts them in its own envelope."""
+
+
+class LastwordError(Exception):
+    """The base of every error that lastword raises on purpose."""
+
+
+class ModelError(LastwordError):
+    """A model cannot be found, loaded or run."""
+
+
+class RequestError(LastwordError):
+    """A request was refused or failed. `status` is the HTTP status that says so."""
+
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        *,
+        status: int = 400,
+        code: str | None = None,
+        retry_after: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+        self.status = status
+        self.code = code
+        self.retry_after = retry_after

@@ -1,0 +1,160 @@
+"""The one request that every protocol is read into."""
+
+from enum import StrEnum
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+from msgspec import Struct
+
+from lastword.core.events import Json
+
+Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
+Prompt: TypeAlias = str | list[int]
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str
+    """JSON text, or the start of it if the call was cut."""
+
+    def parsed(self) -> Json | None:
+        """The arguments as an object, or None if they are not a whole one."""
+        try:
+            return msgspec.json.decode(self.arguments, type=Json)
+        except (msgspec.DecodeError, RecursionError):
+            return None
+
+
+class Attachment(Struct, frozen=True):
+    """A part of a message that is not text. An image has its URL, which may be a data URL."""
+
+    kind: str
+    url: str | None = None
+
+
+class Message(Struct, frozen=True):
+    role: Role
+    parts: tuple[str | Attachment, ...] = ()
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""
+    """The call that a tool message answers."""
+    name: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part for part in self.parts if isinstance(part, str))
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = False
+    declared: Json | None = None
+    """The caller's own Chat-style declaration, which a template prints key by key."""
+
+    def declaration(self) -> Json:
+        fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        function = {key: value for key, value in fields.items() if value is not None}
+        return self.declared or {"type": "function", "function": function}
+
+
+class ToolChoice(StrEnum):
+    AUTO = "auto"
+    NONE = "none"
+    REQUIRED = "required"
+    NAMED = "named"
+    """Exactly one call, to the one allowed tool."""
+
+    @property
+    def forced(self) -> bool:
+        return self in (ToolChoice.REQUIRED, ToolChoice.NAMED)
+
+
+class Constraint(Struct, frozen=True):
+    """What the answer must match: a JSON Schema, a regular expression, choices or a grammar."""
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    source: Any
+    strict: bool = False
+    param: str = "response_format"
+    """The request field that it came from, for errors."""
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """None leaves a setting to the model's generation config, or to the upstream."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """A conversation (`messages`), or raw `prompts` to continue. Never both."""
+
+    model: str = ""
+    messages: tuple[Message, ...] = ()
+    prompts: tuple[Prompt, ...] = ()
+    prefill: bool = False
+    """Continue the last message, which is the assistant's."""
+    open_turn: bool = True
+    """End the prompt with the start of an assistant turn."""
+    add_special_tokens: bool = True
+    """For raw text prompts: add what the tokenizer adds, such as BOS."""
+    template_arguments: Json = {}
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = ToolChoice.AUTO
+    allowed_tools: tuple[str, ...] | None = None
+    """The tools that may be called, if not all."""
+    parallel_calls: bool = True
+    constraint: Constraint | None = None
+    reasoning_effort: str | None = None
+    thinking_budget: int | None = None
+
+    n: int = 1
+    sampling: Sampling = Sampling()
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    include_stop: bool = False
+
+    stream: bool = False
+    """The caller wants events as they happen. It cannot change what they add up to."""
+    final_usage: bool = False
+    running_usage: bool = False
+    show_reasoning: bool = True
+    token_ids: bool = False
+    logprobs: int | None = None
+    """How many alternatives each entry lists; None for no entries."""
+    echo: bool = False
+    caller: str = ""
+    """Who asked. Nothing cached for one caller is used for another."""
+    foreign: tuple[str, ...] = ()
+    """Fields that would change the reply and have no place here: to be passed on or refused."""
+
+    @property
+    def choices(self) -> int:
+        return self.n * (len(self.prompts) or 1)
+
+    @property
+    def callable_tools(self) -> tuple[Tool, ...]:
+        if self.tool_choice is ToolChoice.NONE:
+            return ()
+        allowed = self.allowed_tools
+        return tuple(tool for tool in self.tools if allowed is None or tool.name in allowed)
+
+    @property
+    def text_stops(self) -> tuple[str, ...]:
+        """The stops that apply: none to a chat's JSON answer, which they could only break."""
+        json_answer = self.messages and self.constraint and self.constraint.kind == "json"
+        return () if json_answer else self.stop

@@ -1,0 +1,43 @@
+"""Stop sequences, cut to the character."""
+
+from collections.abc import Sequence
+
+from lastword.core.matcher import Matcher
+
+
+class StopGate:
+    """Lets text through up to the first stop sequence, however the text is cut into pieces.
+
+    >>> gate = StopGate(["END"])
+    >>> gate.push("the E"), gate.push("ND."), gate.matched
+    ('the ', '', 'END')
+    """
+
+    def __init__(self, stops: str | Sequence[str], *, include_stop: bool = False) -> None:
+        self.matched: str | None = None
+        """The stop that ended the text. Once it is set, nothing more comes through."""
+        self._matcher = Matcher([stops] if isinstance(stops, str) else stops)
+        self._include_stop = include_stop
+        self._held = ""
+        self._floor = 0
+
+    def push(self, text: str, *, armed: bool = True) -> str:
+        """The text that is now safe to show. A stop completed while not `armed` is plain text."""
+        self._held += text
+        if not armed:
+            self._floor = len(self._held)
+        return self._release(final=False)
+
+    def flush(self) -> str:
+        """The rest, at the end of the text. A stop that was waiting on a longer rival wins here."""
+        return self._release(final=True)
+
+    def _release(self, *, final: bool) -> str:
+        held, self._held = self._held, ""
+        if self.matched is not None:
+            return ""
+        at, self.matched = self._matcher.find(held, final=final, floor=self._floor)
+        if self.matched is not None:
+            return held[:at] + self.matched if self._include_stop else held[:at]
+        self._held, self._floor = held[at:], max(0, self._floor - at)
+        return held[:at]

@@ -1,0 +1,103 @@
+"""A turn that is fed tokens: counting, limits, end tokens, and bytes becoming characters."""
+
+import codecs
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
+
+from lastword.core.errors import RequestError
+from lastword.core.events import Cause, Ending, Event, Logprobs, Token, TokenLogprob
+from lastword.core.request import Request
+from lastword.core.split import Layout, Phase
+from lastword.core.turn import Turn
+
+Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    pieces: Sequence[bytes]
+    """Each token's bytes. For a special token, its spelling."""
+    eos: Set[int]
+    special: Set[int] = frozenset()
+    """Tokens that give no text."""
+    markers: Mapping[int, str] = field(default_factory=dict)
+    """Tokens that are markers of the model's format."""
+
+
+class TokenTurn:
+    """Judges one token at a time, so nothing past the one that decides the ending is counted."""
+
+    def __init__(
+        self,
+        choice: int,
+        request: Request,
+        layout: Layout,
+        vocabulary: Vocabulary,
+        room: int,
+        out: list[Event],
+    ) -> None:
+        """`room` is how many tokens the context has left."""
+        self.turn = Turn(choice, request, layout, out)
+        self.count = 0
+        self.reasoning_count = 0
+        self._request = request
+        self._vocabulary = vocabulary
+        self._markers = layout.token_markers
+        self._stop_tokens = frozenset(request.stop_token_ids)
+        self._out = out
+        self._utf8 = Utf8Decoder("replace")
+        if request.max_tokens is not None and request.max_tokens <= room:
+            self.limit, self._limit_cause = request.max_tokens, Cause.MAX_TOKENS
+        else:
+            self.limit, self._limit_cause = room, Cause.CONTEXT_FULL
+
+    @property
+    def phase(self) -> Phase:
+        return self.turn.splitter.phase if self.turn.splitter else Phase.ANSWER
+
+    def push(self, token: int, entry: TokenLogprob | None = None) -> None:
+        """Take the next token. Call `check_limit` once any other reason to end has had its say."""
+        turn, request, vocabulary = self.turn, self._request, self._vocabulary
+        self.count += 1
+        turn.armed = self.count > request.min_tokens
+        if request.token_ids:
+            self._out.append(Token(turn.choice, token))
+        if entry and request.echo:  # Scoring clients count on an entry for every token.
+            self._out.append(Logprobs(turn.choice, (entry,)))
+            entry = None
+        if token in vocabulary.eos and not request.ignore_eos:
+            self.end(Cause.END_OF_TURN)
+            return
+        was_reasoning = self.phase is Phase.REASONING
+        piece = vocabulary.pieces[token]
+        if vocabulary.markers.get(token) in self._markers:
+            turn.write(self._utf8.decode(b"", final=True))
+            self._write(piece, entry, marker=True)
+        elif token not in vocabulary.special:
+            self._write(piece, entry)
+        elif turn.armed and not was_reasoning and piece.decode() in request.text_stops:
+            self.end(Cause.STOP_SEQUENCE, piece.decode())  # It has no text for the gate to see.
+        if was_reasoning or self.phase is Phase.REASONING:
+            self.reasoning_count = self.count
+        if token in self._stop_tokens:
+            self.end(Cause.STOP_TOKEN, token)
+
+    def _write(self, piece: bytes, entry: TokenLogprob | None, *, marker: bool = False) -> None:
+        turn = self.turn
+        text = self._utf8.decode(piece)
+        if entry and turn.alignment:
+            unfinished = bool(
+                self._utf8.getstate()[0]
+            )  # Then it has a share in the next character.
+            turn.alignment.note(entry, turn.written, turn.written + len(text) + unfinished)
+        turn.write(text, token=marker)
+
+    def check_limit(self) -> None:
+        if self.count >= self.limit:
+            self.end(self._limit_cause)
+
+    def end(
+        self, cause: Cause, matched: str | int | None = None, error: RequestError | None = None
+    ) -> None:
+        self.turn.write(self._utf8.decode(b"", final=True))
+        self.turn.end(Ending(cause, matched), error, empty=not self.count)
