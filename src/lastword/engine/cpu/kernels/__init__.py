@@ -1,0 +1,1 @@
+"""The kernels' source. Only the compiler process imports it; servers load its machine code."""

@@ -1,0 +1,109 @@
+"""How data lies in memory: what the Python side and the kernels must agree on.
+
+Every product multiplies *rows* by a *panel* of 32 columns, 32 inputs (a *group*) at a time.
+
+    row group     32 integers, a float32 scale, an int32 offset
+    panel group   for each 4 bytes of a row group, those inputs of all 32 columns; then 32 scales
+
+Weights and activations are 8-bit. Attention is 16-bit: a block of keys is a panel whose columns
+are positions, and a block of values is one panel group for each 32 dimensions of a head.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+LANES = 16
+GROUP = 32
+COLUMNS = 32
+BLOCK = 32
+"""Positions in a KV block."""
+LINE = 64
+"""Bytes in a cache line."""
+
+
+class Encoding(NamedTuple):
+    """The integers of a product, and the scales that follow them in a panel group."""
+
+    name: str
+    item_bytes: int
+    scale_bytes: int
+
+    @property
+    def row_group(self) -> int:
+        return GROUP * self.item_bytes + 8
+
+    @property
+    def panel_items(self) -> int:
+        return GROUP * COLUMNS * self.item_bytes
+
+    @property
+    def panel_group(self) -> int:
+        return self.panel_items + COLUMNS * self.scale_bytes
+
+
+WEIGHTS = Encoding("weights", 1, 2)
+"""Stored plus 128, since x86 multiplies unsigned by signed bytes. A row's offset undoes that."""
+KEYS = Encoding("keys", 2, 4)
+VALUES = Encoding("values", 2, 0)
+"""A position's scale is folded into its attention weight, so value columns have none."""
+
+BYTE_LIMIT = 127
+SHORT_LIMIT = 8191
+"""The largest magnitude for which 32 products fit in an int32."""
+
+QUERIES = 24
+"""Queries that one attention task takes through the keys together."""
+SPAN = 8 * BLOCK
+"""Positions in one round of the running softmax."""
+
+
+def head_bytes(head_size: int) -> int:
+    """One KV head's share of a block: its keys, its values, and a scale for each value."""
+    return head_size // GROUP * (KEYS.panel_group + VALUES.panel_group) + BLOCK * 4
+
+
+def scratch_bytes(head_size: int, rows: int) -> int:
+    """What one thread needs for attention, or for a gated product of `rows` rows."""
+    attention = QUERIES * 4 * (2 * SPAN + head_size + 2 * LANES)
+    return max(attention, rows * 2 * COLUMNS * 4)
+
+
+class Kind(IntEnum):
+    NORM = 0
+    """Float rows to RMS-normalised int8 rows."""
+    PROJECT = 1
+    """Int8 rows times a matrix, to float rows."""
+    ADD = 2
+    """The same, added to the target."""
+    GATE = 3
+    """Int8 rows times alternating gate and up panels, to int8 rows of silu(gate) * up."""
+    ROTATE = 4
+    """Float Q, K and V rows to int16 queries and cache entries, with RoPE."""
+    ATTEND = 5
+    """Queries and the cache to int8 rows."""
+
+
+def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
+    fields = [(name, "i8") for name in integers.split()] + [(name, "f4") for name in floats.split()]
+    return np.dtype(fields, align=True)
+
+
+OPERATION = _record("kind source target weights inputs outputs cache wanted_only")
+"""One stage of the forward pass. `weights` is a matrix, a norm's gains, or RoPE's angles.
+
+`wanted_only` limits it to the rows whose logits are wanted, which come first in a batch.
+"""
+
+PLAN = _record(
+    "operations operation_count threads cursors unfinished scratch scratch_bytes"
+    " hidden_size heads kv_heads head_size head_bytes block_bytes row_capacity"
+    " positions tables bundles epoch_at",
+    "epsilon query_scale",
+)
+"""What stays the same from step to step.
+
+A row has an entry in `positions`, and the address of its int32 block table in `tables`.
+`bundles` holds a (first query, count) pair for each attention task of one KV head.
+"""
