@@ -1,0 +1,44 @@
+"""An LLM server and library whose replies end exactly right."""
+
+from lastword.core.errors import LastwordError, ModelError, RequestError
+from lastword.core.events import (
+    CallArguments,
+    CallStart,
+    Cause,
+    End,
+    Ending,
+    Event,
+    Logprobs,
+    Reasoning,
+    Text,
+    Token,
+    Usage,
+)
+from lastword.core.fold import Choice, Result
+from lastword.core.limits import Limits
+from lastword.core.request import ToolCall
+from lastword.core.stops import StopGate
+from lastword.generator import Generator
+
+__all__ = [
+    "CallArguments",
+    "CallStart",
+    "Cause",
+    "Choice",
+    "End",
+    "Ending",
+    "Event",
+    "Generator",
+    "LastwordError",
+    "Limits",
+    "Logprobs",
+    "ModelError",
+    "Reasoning",
+    "RequestError",
+    "Result",
+    "StopGate",
+    "Text",
+    "Token",
+    "ToolCall",
+    "Usage",
+]

@@ -1,0 +1,3 @@
+from lastword.cli import app
+
+app(prog_name="lastword")

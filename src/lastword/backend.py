@@ -1,0 +1,35 @@
+"""What the server and the library need from anything that answers requests."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Protocol, TypeAlias
+
+from lastword.core.events import Event
+from lastword.core.fold import Fold, Result
+from lastword.core.request import Request
+
+Stream: TypeAlias = AsyncGenerator[list[Event], None]
+"""Events, in the batches that they became ready in.
+
+A refusal is raised before the first batch, so that batch means "accepted". A later failure is an
+`End` with an error, and closes the stream. Closing the stream early cancels the work.
+"""
+
+
+class Backend(Protocol):
+    @property
+    def ready(self) -> bool: ...
+
+    def generate(self, request: Request) -> Stream: ...
+
+    async def count_tokens(self, request: Request) -> int: ...
+
+    async def close(self) -> None: ...
+
+
+async def collect(request: Request, stream: Stream) -> Result:
+    fold = Fold(request.choices)
+    async with aclosing(stream):
+        async for batch in stream:
+            fold.add(batch)
+    return fold.result()

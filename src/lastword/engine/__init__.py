@@ -1,0 +1,1 @@
+"""The local engine: model files, scheduling, sampling and grammars, over a `Runner`."""

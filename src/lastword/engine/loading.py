@@ -1,0 +1,94 @@
+"""From a model's name to a model that is ready to answer."""
+
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from lastword.core.errors import ModelError
+from lastword.core.limits import Limits
+from lastword.engine import machine
+from lastword.engine.checkpoint import Checkpoint
+from lastword.engine.cpu import instructions
+from lastword.engine.cpu.architecture import read_architecture
+from lastword.engine.cpu.decoder import CpuRunner
+from lastword.engine.cpu.native import kernels_for
+from lastword.engine.cpu.weights import Weights
+from lastword.engine.local import LocalModel
+from lastword.engine.loop import Engine
+from lastword.engine.runner import Runner, Segment
+from lastword.engine.sampling import defaults_from
+from lastword.engine.tokenizer import Tokenizer
+from lastword.formats.conversation import Conversations
+from lastword.formats.records import format_named
+from lastword.formats.template import Template
+from lastword.settings import EngineSettings
+
+
+def load(source: str, settings: EngineSettings, limits: Limits) -> LocalModel:
+    checkpoint = Checkpoint(source)
+    size = read_architecture(checkpoint.config).vocabulary_size
+    tokenizer = load_tokenizer(checkpoint, size)
+    conversations = _conversations(checkpoint, tokenizer, settings)
+    generation = checkpoint.settings("generation_config.json")
+    eos = {tokenizer.added.get(tokenizer.named.get("eos_token", ""), -1)}
+    for listed in (generation.get("eos_token_id"), checkpoint.config.get("eos_token_id")):
+        eos.update([listed] if isinstance(listed, int) else listed or ())
+    eos = {token for token in eos if 0 <= token < size}
+    defaults = defaults_from(generation)
+    engine = Engine(load_runner(checkpoint, settings), settings)
+    capacity = settings.max_batch + limits.waiting_requests
+    return LocalModel(engine, tokenizer, conversations, eos, defaults, capacity)
+
+
+def load_runner(checkpoint: Checkpoint, settings: EngineSettings) -> Runner:
+    architecture = read_architecture(checkpoint.config)
+    with ThreadPoolExecutor(1) as pool:  # On a first start, compile while downloading and packing.
+        kernels = pool.submit(kernels_for, instructions.choose(settings.instruction_set))
+        weights = Weights(architecture, checkpoint)
+    kv_bytes = settings.kv_cache_mib << 20 if settings.kv_cache_mib else machine.memory() // 4
+    threads = settings.threads or machine.cores()
+    runner = CpuRunner(architecture, weights, kernels.result(), threads, kv_bytes)
+    runner.forward([Segment([0], 0, array("i", [0]), 1)])  # Reads every weight into memory.
+    return runner
+
+
+def load_tokenizer(checkpoint: Checkpoint, size: int) -> Tokenizer:
+    if (text := checkpoint.text("tokenizer.json")) is None:
+        raise ModelError(f"{checkpoint.source} has no tokenizer.json")
+    try:
+        inner = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # The library raises plain exceptions.
+        raise ModelError(f"cannot read the tokenizer of {checkpoint.source}: {error}") from error
+    return Tokenizer(inner, size, _named_tokens(checkpoint))
+
+
+def _named_tokens(checkpoint: Checkpoint) -> dict[str, str]:
+    named = {}
+    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        for name, value in checkpoint.settings(file).items():
+            spelling = value.get("content") if isinstance(value, dict) else value
+            if name.endswith("_token") and isinstance(spelling, str):
+                named[name] = spelling
+    return named
+
+
+def _conversations(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, settings: EngineSettings
+) -> Conversations | None:
+    chosen = format_named(settings.format) if settings.format else None
+    source: Any = checkpoint.text("chat_template.jinja")
+    source = source or checkpoint.settings("tokenizer_config.json").get("chat_template")
+    if isinstance(source, list):
+        source = next((each["template"] for each in source if each["name"] == "default"), None)
+    if settings.chat_template:
+        try:
+            source = Path(settings.chat_template).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise ModelError(f"cannot read the chat template: {error}") from error
+    if not source:
+        return None
+    special = [spelling for spelling, id_ in tokenizer.added.items() if id_ in tokenizer.special]
+    return Conversations(Template(source, tokenizer.named), tokenizer.added, special, chosen)

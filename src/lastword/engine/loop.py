@@ -1,0 +1,121 @@
+"""The engine's thread. A step is: schedule, run, record, deliver."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from lastword import logs
+from lastword.core.errors import RequestError
+from lastword.core.events import Cause, End, Ending
+from lastword.engine.blocks import BlockPool
+from lastword.engine.drafts import Price
+from lastword.engine.job import Job
+from lastword.engine.runner import Runner, Segment
+from lastword.engine.scheduler import Scheduler
+from lastword.engine.sequence import Sequence
+from lastword.settings import EngineSettings
+
+
+class Engine:
+    def __init__(self, runner: Runner, settings: EngineSettings) -> None:
+        self.runner = runner
+        self.alive = True
+        self._speculation = settings.speculation
+        keep = settings.prefix_cache_tokens // runner.block_size
+        pool = BlockPool(runner.block_count, runner.block_size, keep)
+        self.scheduler = Scheduler(pool, settings.max_batch, runner.max_rows, self._start)
+        self._price = Price()
+        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._open: set[Job] = set()
+        self._touched: dict[Job, None] = {}
+        self._thread = threading.Thread(target=self._run, name="lastword-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Job) -> None:
+        with self._lock:
+            if not self.alive:
+                raise RequestError("the engine has stopped", status=503)
+            self._open.add(job)
+        self._inbox.put(job)
+
+    def cancel(self, job: Job) -> None:
+        job.cancelled = True
+        with self._lock:
+            self._open.discard(job)
+
+    def close(self) -> None:
+        """Stop after the current step. Whatever is unfinished ends with an error."""
+        self._inbox.put(None)
+        self._thread.join()
+        self.runner.close()
+
+    def _run(self) -> None:
+        try:
+            while self._receive():
+                self._step()
+        except Exception:
+            logs.exception("the engine stopped")
+        with self._lock:
+            self.alive, unfinished = False, list(self._open)
+        error = RequestError("the engine has stopped", status=503)
+        for job in unfinished:
+            job.deliver([End(0, Ending(Cause.ERROR), error), job.usage])
+
+    def _receive(self) -> bool:
+        while self.scheduler.idle or not self._inbox.empty():
+            job = self._inbox.get()
+            if job is None:
+                return False
+            self.scheduler.add(job)
+        return True
+
+    def _start(self, job: Job) -> Sequence:
+        sequence = Sequence(job, job.started, self.runner.context, speculation=self._speculation)
+        job.started += 1
+        self._advance(sequence, sequence.start)
+        return sequence
+
+    def _step(self) -> None:
+        self.scheduler.sweep()
+        if step := self.scheduler.schedule(self._price.of_a_row):
+            self._forward(step)
+        self.scheduler.sweep()
+        for job in self._touched:
+            if job.ended == job.choices:
+                self.cancel(job)
+            job.flush()
+        self._touched.clear()
+
+    def _forward(self, step: list[tuple[Sequence, Segment]]) -> None:
+        segments = [segment for _, segment in step]
+        began = time.perf_counter()
+        try:
+            logits = self.runner.forward(segments)
+        except Exception:
+            logs.exception("a step failed")
+            self.scheduler.pool.forget()
+            for sequence in self.scheduler.running:
+                sequence.restart()
+                self._advance(sequence, sequence.fail, RequestError("the model failed", status=500))
+            return
+        rows, wanted = sum(len(s.tokens) for s in segments), sum(s.wanted for s in segments)
+        self._price.record(time.perf_counter() - began, rows, len(step), reading=wanted < rows)
+        row = 0
+        for sequence, segment in step:
+            self._advance(sequence, sequence.record, segment, logits, row)
+            row += segment.wanted
+
+    def _advance(self, sequence: Sequence, action: Callable[..., None], *arguments: Any) -> None:
+        """Run something that may end a sequence. Its failure ends that sequence alone."""
+        try:
+            action(*arguments)
+        except RequestError as error:
+            sequence.fail(error)
+        except Exception:
+            logs.exception("a sequence failed")
+            sequence.fail(RequestError("generation failed", status=500))
+        sequence.job.ended += sequence.ended
+        self._touched[sequence.job] = None

@@ -1,0 +1,35 @@
+"""How many cores and how much memory this process may use."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def _cgroup_limits(name: str, root: Path) -> list[list[int]]:
+    """The numbers in one control file of this process's cgroup and of those above it."""
+    membership = Path("/proc/self/cgroup")
+    lines = membership.read_text().splitlines() if membership.exists() else []
+    own = Path(next((line[4:] for line in lines if line.startswith("0::/")), ""))
+    files = [root / group / name for group in (own, *own.parents)]
+    fields = [file.read_text().split() for file in files if file.exists()]
+    return [list(map(int, words)) for words in fields if words[0] != "max"]
+
+
+def cores(cgroup: Path = _CGROUP) -> int:
+    """Physical cores, within the affinity mask and the CPU quota."""
+    if hasattr(os, "sched_getaffinity"):
+        topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        files = [Path(topology.format(cpu)) for cpu in os.sched_getaffinity(0)]
+        count = len({file.read_text() if file.exists() else file for file in files})
+    else:
+        count = psutil.cpu_count(logical=False) or 1
+    quotas = [quota // period for quota, period in _cgroup_limits("cpu.max", cgroup)]
+    return max(1, min([count, *quotas]))
+
+
+def memory(cgroup: Path = _CGROUP) -> int:
+    limits = [limit for (limit,) in _cgroup_limits("memory.max", cgroup)]
+    return int(min([psutil.virtual_memory().total, *limits]))

@@ -1,0 +1,1 @@
+"""Model output formats as data, and chat templates."""

@@ -1,0 +1,138 @@
+"""What a template does, found by rendering sentinel conversations with it."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from lastword.core.calls import Kind
+from lastword.core.errors import RequestError
+from lastword.core.events import Json
+from lastword.core.request import Tool, ToolCall
+from lastword.core.split import Layout, Splitter
+from lastword.core.syntax import CallSyntax, Format, ReasoningSyntax
+from lastword.formats.records import FORMATS, THINK
+from lastword.formats.template import Template
+
+MARKER = re.compile(r"</?[\w|｜▁]+>|\[/?[A-Z_]+\]")
+
+_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_TOOL = Tool("zq_tool", "A tool.", _SCHEMA)
+_CALL = ToolCall("abcdefghi", _TOOL.name, '{"key": "zq_value"}')
+_SYSTEM = {"role": "system", "content": "zq_system"}
+_USER = {"role": "user", "content": "zq_user"}
+_ANSWER = {"role": "assistant", "content": "zq_answer"}
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What a template shows the model. The rest must be written into messages that it does show."""
+
+    system: bool
+    later_system: bool
+    tools: bool
+    calls: bool
+    text_with_calls: bool
+    several_calls: bool
+    results: bool
+    arguments_as_text: bool
+    short_ids: bool
+
+
+def _render(template: Template, messages: Sequence[Json], *, open_turn: bool = False) -> str:
+    try:
+        return template.render(messages, [_TOOL.declaration()], open_turn=open_turn)
+    except RequestError:
+        return ""
+
+
+def _calling(*, as_text: bool, text: str = "", count: int = 1, call_id: str = _CALL.id) -> Json:
+    function = {"name": _CALL.name, "arguments": _CALL.arguments if as_text else _CALL.parsed()}
+    call = {"id": call_id, "type": "function", "function": function}
+    return {"role": "assistant", "content": text, "tool_calls": [call] * count}
+
+
+def habits_of(template: Template) -> Habits:
+    def shows(*messages: Json, sentinel: str, times: int = 1) -> bool:
+        return _render(template, messages).count(sentinel) >= times
+
+    as_text = not shows(_USER, _calling(as_text=False), sentinel="zq_value")
+
+    def shows_call(sentinel: str = "zq_value", times: int = 1, **options: str) -> bool:
+        call = _calling(as_text=as_text, count=times, **options)
+        return shows(_USER, call, sentinel=sentinel, times=times)
+
+    calls = shows_call()
+    result = {"role": "tool", "tool_call_id": _CALL.id, "name": _CALL.name, "content": "zq_result"}
+    caller = _calling(as_text=as_text) if calls else _ANSWER
+    return Habits(
+        system=shows(_SYSTEM, _USER, sentinel="zq_system"),
+        later_system=shows(_USER, _ANSWER, _USER, _SYSTEM, sentinel="zq_system"),
+        tools=shows(_USER, sentinel=_TOOL.name),
+        calls=calls,
+        text_with_calls=shows_call("zq_answer", text="zq_answer") and shows_call(text="zq_answer"),
+        several_calls=shows_call(times=2),
+        results=shows(_USER, caller, result, sentinel="zq_result"),
+        arguments_as_text=as_text,
+        short_ids=calls and not shows_call(call_id="call_with_a_long_id"),
+    )
+
+
+def markers_of(record: Format) -> set[str]:
+    literals = list(record.calls.literals) if record.calls else []
+    if record.reasoning:
+        literals += [record.reasoning.opener, record.reasoning.closer]
+    return {marker for literal in literals for marker in MARKER.findall(literal)}
+
+
+def select_format(template: Template, habits: Habits, tokens: Collection[str]) -> Format:
+    """`tokens` are the spellings of the tokenizer's added tokens."""
+    record = _format_of_calls(template, habits) or Format("none", THINK, None)
+    reasoning = record.reasoning
+    if reasoning and reasoning.closer not in template.source and reasoning.closer not in tokens:
+        return replace(record, reasoning=None)
+    return record
+
+
+def _format_of_calls(template: Template, habits: Habits) -> Format | None:
+    candidates = [(record, record.calls) for record in FORMATS.values() if record.calls]
+    if habits.calls:
+        prompt = _render(template, [_USER], open_turn=True)
+        whole = _render(template, [_USER, _calling(as_text=habits.arguments_as_text)])
+        turn = whole[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071
+        readers = [pair for pair in candidates if _reads_back(pair[1], turn, whole)]
+        exact = [record for record, calls in readers if calls.write([_CALL]) in whole]
+        return next(iter(exact or [record for record, _ in readers]), None)
+
+    def words(calls: CallSyntax) -> list[str]:
+        return re.findall(rf"{MARKER.pattern}|<\w+=|\w+", "".join(calls.literals))
+
+    mentioned = [
+        (len(set(words(calls))), record)
+        for record, calls in candidates
+        if all(word in template.source for word in words(calls))
+    ]
+    return max(mentioned, key=lambda pair: pair[0])[1] if mentioned else None
+
+
+def _reads_back(syntax: CallSyntax, turn: str, whole: str) -> bool:
+    splitter = Splitter(Layout(calls=syntax, tools=[_TOOL]))
+    # The turn may start within an opener whose first characters the prompt happens to share.
+    pieces = splitter.push(turn if syntax.bare else whole.rpartition("zq_user")[2])
+    arguments = "".join(piece.text for piece in pieces if piece.kind is Kind.ARGUMENTS)
+    return not splitter.broken and arguments == json.dumps(_CALL.parsed())
+
+
+def with_own_separators(reasoning: ReasoningSyntax, template: Template) -> ReasoningSyntax:
+    """The closing sequence as this template writes it, where it writes one."""
+    thought = {**_ANSWER, "reasoning_content": "zq_thought", "thinking": "zq_thought"}
+    closer = re.escape(reasoning.closer)
+    if found := re.search(rf"zq_thought(\n*{closer}\n*)zq_", _render(template, [_USER, thought])):
+        return replace(reasoning, closing=found[1])
+    try:
+        off = template.render([_USER], open_turn=True, arguments={"enable_thinking": False})
+    except RequestError:
+        return reasoning
+    found = re.search(rf"\n?{closer}\n*$", off)
+    return replace(reasoning, closing=found[0]) if found else reasoning

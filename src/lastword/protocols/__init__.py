@@ -1,0 +1,1 @@
+"""Pure codecs between each wire protocol and the one `Request` and its events."""

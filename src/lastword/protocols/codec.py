@@ -1,0 +1,72 @@
+"""What every protocol provides, and the JSON plumbing that they share."""
+
+import codecs
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any, Protocol, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from lastword.core.errors import RequestError
+from lastword.core.events import Event, Json
+from lastword.core.fold import Result
+from lastword.core.request import Request
+
+T = TypeVar("T")
+
+Count = Annotated[int, Meta(ge=0, le=2**31)]
+Positive = Annotated[int, Meta(ge=1, le=2**31)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Temperature = Annotated[float, Meta(ge=0, le=100)]
+TopK = Annotated[int, Meta(ge=-1, le=2**31)]
+
+encode = msgspec.json.Encoder().encode
+
+
+class Writer(Protocol):
+    """Writes one reply as server-sent events."""
+
+    def write(self, events: Iterable[Event]) -> bytes:
+        """The first call also opens the stream. After an error, all calls give nothing."""
+
+    def close(self) -> bytes: ...
+
+    def keep_alive(self) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class Codec:
+    read: Callable[[Json], Request]
+    writer: Callable[[Request], Writer]
+    reply: Callable[[Request, Result], Json]
+    error: Callable[[RequestError], Json]
+
+
+def decode_body(data: bytes) -> Json:
+    try:
+        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=Json)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise RequestError(f"the body is not a JSON object: {error}") from None
+
+
+def convert(value: Any, kind: type[T], param: str = "") -> T:
+    """Check a value's shape. The error names the field, under `param` if that is given."""
+    try:
+        return msgspec.convert(value, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at ")
+        path = (param + place.rpartition("`$")[2].rstrip("`")).lstrip(".")
+        missing = re.search(r"missing required field `(\w+)`", problem)
+        name = re.split(r"[.\[]", path)[0] or (missing and missing[1])
+        raise RequestError(f"{path}: {problem}" if path else problem, name) from None
+
+
+def stops(value: str | list[str] | None) -> tuple[str, ...]:
+    return tuple(filter(None, [value] if isinstance(value, str) else value or ()))
+
+
+def frame(data: Any, event: str | None = None) -> bytes:
+    """One server-sent event."""
+    return (b"event: %s\n" % event.encode() if event else b"") + b"data: %s\n\n" % encode(data)

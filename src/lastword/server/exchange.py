@@ -1,0 +1,111 @@
+"""One request and its reply over HTTP, for any protocol, streamed or not."""
+
+import asyncio
+import secrets
+from contextlib import aclosing
+from typing import Any
+
+from aiohttp import web
+
+from lastword import logs
+from lastword.backend import Stream, collect
+from lastword.core.errors import RequestError
+from lastword.core.events import Cause, End, Ending, Json
+from lastword.core.request import Request
+from lastword.protocols.codec import Codec, Writer, decode_body, encode
+
+KEEP_ALIVE_SECONDS = 10.0
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+
+
+def new_request_id() -> str:
+    return f"req_{secrets.token_hex(12)}"
+
+
+def id_headers(request_id: str) -> dict[str, str]:
+    return {"x-request-id": request_id, "request-id": request_id}
+
+
+def json_response(
+    body: Any, status: int = 200, headers: dict[str, str] | None = None
+) -> web.Response:
+    return web.Response(
+        body=encode(body), status=status, headers=headers, content_type="application/json"
+    )
+
+
+async def read_json(http: web.Request) -> Json:
+    try:
+        if (http.content_length or 0) > http.client_max_size:
+            raise web.HTTPRequestEntityTooLarge(http.client_max_size, 0)
+        return decode_body(await http.read())
+    except web.HTTPRequestEntityTooLarge:
+        message = f"the body is larger than the limit of {http.client_max_size} bytes"
+        raise RequestError(message, status=413) from None
+    except web.RequestPayloadError as error:
+        raise RequestError(f"the body cannot be read: {error}") from None
+
+
+async def respond(
+    http: web.Request, codec: Codec, request: Request, stream: Stream, request_id: str
+) -> web.StreamResponse:
+    if not request.stream:
+        body = codec.reply(request, await collect(request, stream))
+        return json_response(body, headers=id_headers(request_id))
+    async with aclosing(stream):
+        first = await anext(stream)  # A refusal can still be an HTTP error.
+        response = web.StreamResponse(headers=_STREAM_HEADERS | id_headers(request_id))
+        writer = codec.writer(request)
+        try:
+            await response.prepare(http)
+            await _relay(response, writer, writer.write(first), stream)
+        except ConnectionError:
+            pass  # The client has left, and closing the stream cancels the work.
+    return response
+
+
+async def _relay(
+    response: web.StreamResponse, writer: Writer, first: bytes, stream: Stream
+) -> None:
+    quiet = True
+
+    async def keep_alive() -> None:
+        nonlocal quiet
+        while True:
+            quiet = True
+            await asyncio.sleep(KEEP_ALIVE_SECONDS / 2)
+            if quiet:
+                try:
+                    await response.write(writer.keep_alive())
+                except ConnectionError:
+                    return
+
+    pinger = asyncio.ensure_future(keep_alive())
+    last = b""
+    try:
+        await response.write(first)
+        async for batch in stream:
+            if data := writer.write(batch):
+                quiet = False
+                await response.write(data)
+    except ConnectionError:
+        raise
+    except Exception as failure:
+        last = writer.write([End(0, Ending(Cause.ERROR), as_request_error(failure))])
+    finally:
+        pinger.cancel()
+    await response.write_eof(last + writer.close())
+
+
+def as_request_error(failure: Exception) -> RequestError:
+    """Call this while handling the exception."""
+    if isinstance(failure, RequestError):
+        return failure
+    if isinstance(failure, web.HTTPException):
+        return RequestError(failure.reason, status=failure.status)
+    logs.exception("a request failed")
+    return RequestError("internal error", status=500)
