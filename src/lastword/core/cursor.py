@@ -118,15 +118,17 @@ class Cursor:
     def until(self, markers: tuple[str, ...], sink: Sink, drop: int | None = None) -> Reading[str]:
         """Send text to the sink up to a marker, and take and return that; or return "" at the end.
 
-        Newlines just before the marker are dropped: `drop` of them at most, or all.
+        Newlines just before the marker are dropped. For a value, which must reach its marker, `drop`
+        says how many at most; and if the text ends first, what may have begun the marker is not sent.
         """
+        flush = drop is None
         if not markers:
             drop = 0
         matcher = _matcher(tuple(m for m in markers if m not in self._token_markers))
         as_tokens = [marker for marker in markers if marker in self._token_markers]
         newlines = 0
         while True:
-            at, marker = matcher.find(self._text, self._at, final=self.ended)
+            at, marker = matcher.find(self._text, self._at, final=self.ended and flush)
             for candidate in as_tokens:
                 if 0 <= (where := self._find_token(candidate)) <= at:
                     at, marker = where, candidate
@@ -134,7 +136,7 @@ class Cursor:
             piece = self.take(at - self._at)
             body = piece.rstrip("\n")
             trailing = len(piece) - len(body) + (0 if body else newlines)
-            held = 0 if self.ended and not marker else trailing
+            held = 0 if self.ended and flush and not marker else trailing
             held = held if drop is None else min(held, drop)
             if held < newlines + len(piece):
                 sink(("\n" * newlines + piece)[: newlines + len(piece) - held], start)

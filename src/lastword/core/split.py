@@ -182,12 +182,14 @@ class Splitter:
         if syntax.between.endswith(syntax.opener):
             return  # The next call, if any, is a run of its own.
         while not (syntax.closer and (yield from cursor.accept(syntax.closer))):
-            if not syntax.closer and not (yield from cursor.accept(syntax.between + "{")):
-                return
             if syntax.closer:
                 yield from expect(cursor, syntax.between)
-            else:
+            elif (yield from cursor.accept(syntax.between + "{")):
                 cursor.rewind(cursor.position - 1)
+            elif cursor.exhausted:
+                raise MalformedError
+            else:
+                return
             yield from reader.read(emit)
 
     def _give_back(self, gap: int, body: int, sink: Callable[[str, int], None]) -> None:

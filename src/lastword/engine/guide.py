@@ -88,7 +88,7 @@ class Guide:
             if not self._precedes_answer(token):
                 self._bind()
             elif self._phase is Phase.OPENING:
-                self.forced.extend(self._rules.opening[1:])
+                self._open(token)
             else:
                 self._separators += len(self._rules.vocabulary.pieces[token])
         if self._active:
@@ -112,6 +112,8 @@ class Guide:
                 return True
         elif self._active and self._active.is_stopped():
             return True
+        if self._waiting and self._phase is Phase.OPENING and self._turn.phase is Phase.REASONING:
+            self._waiting.reset()
         closed = self._phase is Phase.REASONING and self._turn.phase is not Phase.REASONING
         if closed and self.forced:
             self._separators = _MAX_SEPARATORS
@@ -132,6 +134,12 @@ class Guide:
         elif self._active:
             self.forced.extend(self._active.compute_ff_tokens())
 
+    def _open(self, token: int) -> None:
+        """A spelled-out opener may start as the answer would. Once it cannot, it is finished."""
+        assert self._waiting
+        if not self._waiting.try_consume_tokens([token]):
+            self.forced.extend(self._rules.opening[self._turn.count + 1 :])
+
     def _bind(self) -> None:
         self._active, self._waiting = self._waiting, None
         if self._splitter:
@@ -140,7 +148,7 @@ class Guide:
     def _precedes_answer(self, token: int) -> bool:
         """Whether a token opens reasoning, or only separates it from the answer."""
         if self._turn.phase is Phase.OPENING:
-            return token == self._rules.opening[0]
+            return [token] == self._rules.opening[self._turn.count :][:1]
         piece = self._rules.vocabulary.pieces[token]
         return not piece.strip(b"\n") and 0 < len(piece) <= _MAX_SEPARATORS - self._separators
 

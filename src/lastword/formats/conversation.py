@@ -102,7 +102,7 @@ class Conversations:
         if effort := request.reasoning_effort:
             arguments = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
             if effort != "none":
-                arguments["reasoning_effort"] = effort
+                arguments["reasoning_effort"] = effort if effort in self._habits.efforts else "high"
         return arguments | dict(self._as_text(request.template_arguments))
 
     def _as_text(self, value: Any) -> Any:
@@ -122,12 +122,16 @@ class Conversations:
             entries.insert(at, {"role": "system", "content": self._tool_guide(tools)})
         # An entry that takes another role joins its neighbours, since roles must often alternate.
         previous: Json | None = None
-        joinable = False
+        joinable = shows_results = False
         for entry in entries:
             role = entry["role"]
+            if role != "tool":
+                shows_results = (
+                    habits.results if "tool_calls" in entry else habits.results_after_text
+                )
             leading = previous is None or previous["role"] == "system"
             moved = role == "system" and previous is not None and not habits.later_system
-            if role == "tool" and not habits.results:
+            if role == "tool" and not shows_results:
                 text = f"<tool_response>\n{entry['content']}\n</tool_response>"
                 entry, moved = {"role": "user", "content": text}, True
             elif role == "system" and (not habits.system or (moved and not leading)):
@@ -172,7 +176,7 @@ class Conversations:
                 arguments = call.arguments if habits.arguments_as_text else call.parsed()
                 function = {"name": call.name, "arguments": arguments}
                 listed.append({"id": call.id, "type": "function", "function": function})
-            return entry | {"tool_calls": listed}
+            return entry | {"content": message.text or habits.no_text, "tool_calls": listed}
         if not self.format.calls:
             message_ = "no tool-call format is known to write past calls in; name one with --format"
             raise RequestError(message_, "messages")

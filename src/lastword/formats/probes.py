@@ -20,6 +20,7 @@ MARKER = re.compile(r"</?[\w|｜▁]+>|\[/?[A-Z_]+\]")
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _TOOL = Tool("zq_tool", "A tool.", _SCHEMA)
 _CALL = ToolCall("abcdefghi", _TOOL.name, '{"key": "zq_value"}')
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _SYSTEM = {"role": "system", "content": "zq_system"}
 _USER = {"role": "user", "content": "zq_user"}
 _ANSWER = {"role": "assistant", "content": "zq_answer"}
@@ -36,46 +37,54 @@ class Habits:
     text_with_calls: bool
     several_calls: bool
     results: bool
+    results_after_text: bool
     arguments_as_text: bool
+    no_text: str | None
+    """The content that it expects beside calls when there is none."""
     short_ids: bool
+    efforts: set[str]
 
 
-def _render(template: Template, messages: Sequence[Json], *, open_turn: bool = False) -> str:
+def _render(
+    template: Template, messages: Sequence[Json], *, open_turn: bool = False, **arguments: object
+) -> str:
     try:
-        return template.render(messages, [_TOOL.declaration()], open_turn=open_turn)
+        return template.render(
+            messages, [_TOOL.declaration()], open_turn=open_turn, arguments=arguments
+        )
     except RequestError:
         return ""
 
 
-def _calling(*, as_text: bool, text: str = "", count: int = 1, call_id: str = _CALL.id) -> Json:
+def _calling(as_text: bool, text: str | None, count: int = 1, call_id: str = _CALL.id) -> Json:
     function = {"name": _CALL.name, "arguments": _CALL.arguments if as_text else _CALL.parsed()}
     call = {"id": call_id, "type": "function", "function": function}
     return {"role": "assistant", "content": text, "tool_calls": [call] * count}
 
 
 def habits_of(template: Template) -> Habits:
-    def shows(*messages: Json, sentinel: str, times: int = 1) -> bool:
-        return _render(template, messages).count(sentinel) >= times
+    def shows(*messages: Json, word: str = "zq_value") -> int:
+        return _render(template, messages).count(word)
 
-    as_text = not shows(_USER, _calling(as_text=False), sentinel="zq_value")
-
-    def shows_call(sentinel: str = "zq_value", times: int = 1, **options: str) -> bool:
-        call = _calling(as_text=as_text, count=times, **options)
-        return shows(_USER, call, sentinel=sentinel, times=times)
-
-    calls = shows_call()
+    ways = [(as_text, no_text) for no_text in ("", None) for as_text in (False, True)]
+    working = [way for way in ways if shows(_USER, _calling(*way))]
+    as_text, no_text = (working or ways)[0]
+    with_text = _calling(as_text, "zq_answer")
     result = {"role": "tool", "tool_call_id": _CALL.id, "name": _CALL.name, "content": "zq_result"}
-    caller = _calling(as_text=as_text) if calls else _ANSWER
+    caller = _calling(as_text, no_text) if working else _ANSWER
     return Habits(
-        system=shows(_SYSTEM, _USER, sentinel="zq_system"),
-        later_system=shows(_USER, _ANSWER, _USER, _SYSTEM, sentinel="zq_system"),
-        tools=shows(_USER, sentinel=_TOOL.name),
-        calls=calls,
-        text_with_calls=shows_call("zq_answer", text="zq_answer") and shows_call(text="zq_answer"),
-        several_calls=shows_call(times=2),
-        results=shows(_USER, caller, result, sentinel="zq_result"),
+        system=bool(shows(_SYSTEM, _USER, word="zq_system")),
+        later_system=bool(shows(_USER, _ANSWER, _USER, _SYSTEM, word="zq_system")),
+        tools=bool(shows(_USER, word=_TOOL.name)),
+        calls=bool(working),
+        text_with_calls=bool(shows(_USER, with_text) and shows(_USER, with_text, word="zq_answer")),
+        several_calls=shows(_USER, _calling(as_text, no_text, count=2)) >= 2,
+        results=bool(shows(_USER, caller, result, word="zq_result")),
+        results_after_text=bool(shows(_USER, _ANSWER, result, _ANSWER, word="zq_result")),
         arguments_as_text=as_text,
-        short_ids=calls and not shows_call(call_id="call_with_a_long_id"),
+        no_text=no_text,
+        short_ids=bool(working) and not shows(_USER, _calling(as_text, no_text, 1, "a_longer_id")),
+        efforts={e for e in _EFFORTS if _render(template, [_USER], reasoning_effort=e)},
     )
 
 
@@ -99,7 +108,7 @@ def _format_of_calls(template: Template, habits: Habits) -> Format | None:
     candidates = [(record, record.calls) for record in FORMATS.values() if record.calls]
     if habits.calls:
         prompt = _render(template, [_USER], open_turn=True)
-        whole = _render(template, [_USER, _calling(as_text=habits.arguments_as_text)])
+        whole = _render(template, [_USER, _calling(habits.arguments_as_text, habits.no_text)])
         turn = whole[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071
         readers = [pair for pair in candidates if _reads_back(pair[1], turn, whole)]
         exact = [record for record, calls in readers if calls.write([_CALL]) in whole]

@@ -56,7 +56,11 @@ class Template:
         open_turn: bool = False,
         arguments: Json | None = None,
     ) -> str:
-        fixed = {"messages": messages, "tools": tools or None, "add_generation_prompt": open_turn}
+        fixed = {
+            "messages": list(messages),
+            "tools": list(tools) or None,
+            "add_generation_prompt": open_turn,
+        }
         for name in fixed.keys() & (arguments or {}).keys():
             raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
         try:

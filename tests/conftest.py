@@ -1,0 +1,45 @@
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings
+
+from lastword.core.limits import Limits
+from lastword.engine.loading import load
+from lastword.settings import DEFAULT_MODEL, EngineSettings
+from tests.support.scripted import scripted
+from tests.support.serving import serving
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=300
+)
+settings.load_profile("seeded")
+
+
+def load_model(source, **options):
+    return load(str(source), EngineSettings(**options), Limits())
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def saying(stack):
+    """Starts a server whose model says the given tokens."""
+    return lambda *script, **options: stack.enter_context(serving(scripted(*script, **options)))
+
+
+@pytest.fixture(scope="session")
+def small():
+    with serving(load_model(SMALL)) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def granite():
+    with serving(load_model(DEFAULT_MODEL)) as server:
+        yield server

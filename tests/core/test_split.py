@@ -1,0 +1,147 @@
+import json
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lastword.core.events import Cause, EmptyBecause
+from lastword.core.request import Tool, ToolCall
+from lastword.core.split import Layout
+from lastword.formats.records import FORMATS
+from tests.support.turns import CUTS, cut, read, read_any_way
+
+SCHEMA = {"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}}
+TOOLS = [Tool("f", parameters=SCHEMA), Tool("fix"), Tool("exact", strict=True)]
+
+
+def layout(name="hermes", **more):
+    return Layout(FORMATS[name].reasoning, calls=FORMATS[name].calls, tools=TOOLS, **more)
+
+
+HERMES, OPEN = layout(), layout(starts_open=True)
+CALL = '<tool_call>{"name":"f","arguments":{"n":7}}</tool_call>'
+F7 = [("f", '{"n":7}')]
+
+
+@pytest.mark.parametrize(
+    ("text", "start", "expected"),
+    [
+        ("hm</think>4", OPEN, ("hm", "4", [])),
+        ("\n<think>\na\n\nb\n</think>\n\n c\n", HERMES, ("a\n\nb", " c\n", [])),
+        ("\n\nno <think>x</think>", HERMES, ("", "\n\nno <think>x</think>", [])),
+        ("<thin", HERMES, ("", "<thin", [])),
+        (f"Sure.\n{CALL} Bye", HERMES, ("", "Sure. Bye", F7)),
+        (f"{CALL}\n{CALL}\n", HERMES, ("", "", F7 * 2)),
+        (f"look{CALL}", OPEN, ("look", "", F7)),
+        (f"try\n{CALL} no</think>a", OPEN, (f"try\n{CALL} no", "a", [])),
+        (f"try{CALL}</think>a", OPEN, (f"try{CALL}", "a", [])),
+        ("a\n<tool_call> is a tag", HERMES, ("", "a\n<tool_call> is a tag", [])),
+        (CALL.replace('"f"', '"g"') + CALL, HERMES, ("", CALL.replace('"f"', '"g"'), F7)),
+        (CALL.removesuffix("</tool_call>"), HERMES, ("", "", F7)),
+        ('<tool_call>{"name": "fix"}</tool_call>', HERMES, ("", "", [("fix", "{}")])),
+        ('<tool_call>{"arguments":{"n":7},"name":"f"}</tool_call>', HERMES, ("", "", F7)),
+        (
+            '<tool_call>{"name":"f","arguments":{"s":"a</tool_call>b\\"}"}}</tool_call>',
+            HERMES,
+            ("", "", [("f", '{"s":"a</tool_call>b\\"}"}')]),
+        ),
+        (
+            r'<tool_call>{"name":"f","arguments":"{\"s\": \"Oslo \ud83c\udf35\"}"}</tool_call>',
+            HERMES,
+            ("", "", [("f", '{"s": "Oslo 🌵"}')]),
+        ),
+        ("[TOOL_CALLS]fix[ARGS]{}", layout("mistral"), ("", "", [("fix", "{}")])),
+        ('<|python_tag|>{"name": "f", "parameters": {"n":7}}', layout("llama3"), ("", "", F7)),
+        ('{"name": "Ann"}', layout("llama3"), ("", '{"name": "Ann"}', [])),
+        (
+            "<tool_call>\n<function=f>\n<parameter=s>\n\n12\n\n</parameter>\n"
+            "<parameter=n>\n12\n</parameter>\n<parameter=b>\nTrue\n</parameter>\n</function>\n</tool_call>",
+            layout("qwen3-coder"),
+            ("", "", [("f", '{"s": "\\n12\\n", "n": 12, "b": true}')]),
+        ),
+    ],
+)
+def test_text_splits_the_same_however_it_is_cut(text, start, expected):
+    *parts, ending = read_any_way(text, start)
+    assert (tuple(parts), ending.cause) == (expected, Cause.END_OF_TURN)
+
+
+@pytest.mark.parametrize(
+    "rest", ['{"n": 7,}}</tool_call>', '{"n": 7</tool_call>', '{"n": ', '"no"}', "[1]}", "{}} and"]
+)
+def test_an_announced_call_that_goes_bad_is_an_error(rest):
+    _, text, _, ending = read_any_way('<tool_call>{"name":"f","arguments":' + rest, HERMES)
+    assert (text, ending.cause) == ("", Cause.ERROR)
+
+
+def test_a_strict_call_that_no_grammar_could_bind_is_not_a_call():
+    late_name = '<tool_call>{"arguments": {}, "name": "exact"}</tool_call>'
+    assert read_any_way(late_name, HERMES)[1:3] == (late_name, [])
+    in_reasoning = '<tool_call>{"name": "exact", "arguments": {}}</tool_call>'
+    assert read_any_way(in_reasoning, OPEN)[:3] == (in_reasoning, "", [])
+
+
+def test_a_call_in_reasoning_that_the_limit_ends_stays_reasoning():
+    assert read_any_way(CALL, OPEN, Cause.MAX_TOKENS)[:3] == (CALL, "", [])
+
+
+def test_a_marker_that_is_a_token_is_text_when_spelled_out():
+    pieces = ["a ", "</", "think", ">", " b", "</think>", "c"]
+    assert read(pieces, replace(OPEN, token_markers={"</think>"}))[:2] == ("a </think> b", "c")
+
+
+def test_stops_see_only_the_answer():
+    text = f"the Q: is x</think>\n7 {CALL}Q: next"
+    reasoning, answer, calls, ending = read_any_way(text, OPEN, stop=("Q:", "\n", "n"))
+    assert (reasoning, answer, calls, ending.matched) == ("the Q: is x", "7 ", F7, "Q:")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause", "why"),
+    [
+        ("<think>hm", Cause.MAX_TOKENS, EmptyBecause.REASONING_HIT_LIMIT),
+        ("<think>hm</think>\n", Cause.CONTEXT_FULL, EmptyBecause.REASONING_HIT_LIMIT),
+        ("<think>hm", Cause.END_OF_TURN, EmptyBecause.REASONING_NEVER_CLOSED),
+        ("<think>hm</think>\n#", Cause.END_OF_TURN, EmptyBecause.STOP_AT_ANSWER_START),
+        ("", Cause.END_OF_TURN, EmptyBecause.CONTROL_TOKENS_ONLY),
+        ('<tool_call>{"name": "f', Cause.MAX_TOKENS, EmptyBecause.CALL_CUT_BEFORE_NAME),
+        ("a", Cause.MAX_TOKENS, None),
+    ],
+)
+def test_an_empty_answer_says_why(text, cause, why):
+    assert read_any_way(text, HERMES, cause, stop=("#",))[3].empty_because is why
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_calls_cut_anywhere_keep_a_prefix_and_show_no_markup(name):
+    syntax, arguments = FORMATS[name].calls, json.dumps({"s": 'a "b"\n<c>', "n": 12})
+    text = syntax.write([ToolCall("", "f", arguments)] * 2)
+    assert read_any_way(text, layout(name))[1:3] == ("", [("f", arguments)] * 2)
+    for end in range(len(text)):
+        _, answer, calls, ending = read([text[:end]], layout(name), Cause.MAX_TOKENS)
+        assert ending.cause is Cause.MAX_TOKENS
+        # The start of a marker that is spelled out cannot be told from text.
+        unfinished = syntax.before_name if syntax.bare and not calls else syntax.opener
+        assert unfinished.startswith(answer.lstrip("\n")) and answer != syntax.opener, text[:end]
+        assert all(arguments.startswith(written) for _, written in calls)
+        assert all(written == arguments for _, written in calls[:-1])
+
+
+@settings(max_examples=1500)
+@given(st.data(), st.sampled_from(list(FORMATS)), CUTS, st.booleans(), st.booleans())
+def test_any_markup_cut_any_way_ended_anywhere_gives_the_same_result(
+    data, name, points, is_open, limit
+):
+    record = FORMATS[name]
+    calls = record.calls
+    words = [*calls.literals, calls.write([ToolCall("", "f", '{"s": "x"}')]), "<think>", "</think>"]
+    words += [calls.start + calls.before_name + "f" + calls.after_name, *'f\n "{}\\<x', "[/THINK]"]
+    text = "".join(data.draw(st.lists(st.sampled_from(words), max_size=9)))
+    start, cause = (
+        layout(name, starts_open=is_open),
+        Cause.MAX_TOKENS if limit else Cause.END_OF_TURN,
+    )
+    whole = read([text], start, cause, stop=("xx",))
+    assert read(cut(text, points), start, cause, stop=("xx",)) == whole
+    assert read(list(text), start, cause, stop=("xx",)) == whole

@@ -1,0 +1,176 @@
+"""Each kernel beside a plain NumPy version of it."""
+
+import os
+import subprocess
+import sys
+from array import array
+
+import numpy as np
+import pytest
+
+from lastword.engine import cache
+from lastword.engine.checkpoint import Checkpoint
+from lastword.engine.cpu import instructions
+from lastword.engine.cpu.logits import HostLogits
+from lastword.engine.cpu.native import kernels_for
+from lastword.engine.loading import load_runner
+from lastword.engine.runner import Adjustment, Sampler, Segment
+from lastword.settings import EngineSettings
+from tests.support import tiny
+
+
+def rounded(x, limit=127, *, half_scales=False):
+    """Integers in groups of 32, and back."""
+    groups = x.reshape(*x.shape[:-1], -1, 32)
+    scales = np.abs(groups).max(-1, keepdims=True).clip(1e-30) / limit
+    if half_scales:
+        near = scales.astype(np.float16)
+        scales = np.where(near < scales, np.nextafter(near, np.float16("inf")), near)
+    return (np.rint(groups / scales) * scales).reshape(x.shape)
+
+
+def softmax(x):
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def test_the_forward_pass_is_the_arithmetic_that_it_claims(tmp_path, monkeypatch):
+    from safetensors.numpy import load_file
+
+    monkeypatch.setenv("LASTWORD_CACHE", str(tmp_path / "cache"))
+    shape = {"hidden_size": 96, "intermediate_size": 96, "head_dim": 32, "num_hidden_layers": 1}
+    source = tiny.save_tiny(tmp_path, "llama", **shape)
+    tensors = load_file(tmp_path / "model.safetensors")
+    w = {name.split(".")[-2]: tensor for name, tensor in tensors.items()}
+    tokens = tiny.TOKENS[:256]
+
+    def normalize(x, name):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * w[name]
+
+    def project(x, name):
+        return rounded(x) @ rounded(w[name], half_scales=True).T
+
+    def rotate(x):
+        turned = np.arange(256)[:, None] / 1e4 ** (np.arange(16) / 16)
+        turned = (x[..., :16] + 1j * x[..., 16:]) * np.exp(1j * turned)
+        return np.concatenate([turned.real, turned.imag], -1)
+
+    x = w["embed_tokens"][tokens]
+    q, k, v = (
+        project(normalize(x, "input_layernorm"), f"{name}_proj").reshape(256, -1, 32).swapaxes(0, 1)
+        for name in "qkv"
+    )
+    scores = (
+        rounded(rotate(q), 8191) @ rounded(rotate(k), 8191).repeat(3, 0).swapaxes(1, 2) / 32**0.5
+    )
+    v = rounded(v, 8191).repeat(3, 0)
+    peaks = np.abs(v).max(-1)[:, None]
+    mixed = rounded(softmax(np.where(np.tri(256), scores, -np.inf)) * peaks, 8191) / peaks @ v
+    x = x + project(mixed.swapaxes(0, 1).reshape(256, -1), "o_proj")
+    gate, up = (
+        project(normalize(x, "post_attention_layernorm"), n) for n in ("gate_proj", "up_proj")
+    )
+    x = x + project(gate / (1 + np.exp(-gate)) * up, "down_proj")
+    expected = project(normalize(x, "norm"), "lm_head")
+
+    runner = load_runner(Checkpoint(source), EngineSettings())
+    actual = runner.forward([Segment(tokens, 0, array("i", range(8)), 256)]).rows[:256, :301]
+    runner.close()
+    # A row is either the same to float precision, or has one rounding that fell the other way.
+    errors = np.abs(actual - expected).max(-1)
+    assert np.median(errors) < 1e-5 and errors.max() < 0.15
+
+
+def logits_of(values):
+    rows = np.full((1, 1024), -np.inf, np.float32)
+    rows[0, : len(values)] = values
+    return HostLogits(kernels_for(instructions.choose()), rows)
+
+
+VALUES = np.random.default_rng(1).normal(0, 2.5, 1001).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        Sampler(),
+        Sampler(0.5),
+        Sampler(top_k=7),
+        Sampler(top_k=700),
+        Sampler(top_p=0.5),
+        Sampler(min_p=0.1),
+        Sampler(1.5, top_k=40, top_p=0.7, min_p=0.05),
+        Sampler(1e-30),
+    ],
+)
+def test_draws_follow_the_filtered_distribution(sampler):
+    order = np.argsort(-VALUES)
+    chances = softmax(VALUES[order].astype(float) / sampler.temperature)
+    chances[sampler.top_k or len(VALUES) :] = 0
+    chances[chances.cumsum() - chances >= sampler.top_p * chances.sum()] = 0
+    chances[chances < sampler.min_p * chances[0]] = 0
+    chances /= chances.sum()
+    logits, draws = logits_of(VALUES), 30_000
+    counts = np.bincount(
+        [logits.draw(0, sampler, key * 7919) for key in range(draws)], minlength=1001
+    )
+    assert not counts[order][chances == 0].any()
+    assert np.abs(counts[order].cumsum() / draws - chances.cumsum()).max() < 0.012
+
+
+def test_scores_are_the_log_softmax():
+    expected = np.log(softmax(VALUES.astype(float)))
+    logprob, top = logits_of(VALUES).scores(0, 5, 20)
+    assert logprob == pytest.approx(expected[5], abs=1e-4)
+    assert [token for token, _ in top] == np.argsort(-VALUES)[:20].tolist()
+
+
+def test_adjustments_and_masks_steer_a_draw_and_leave_the_row_alone():
+    logits, greedy = logits_of([4, 3, -1, -1.5]), Sampler(0)
+    assert logits.draw(0, greedy, 0, Adjustment([0], 2, {})) == 1
+    assert logits.draw(0, greedy, 0, Adjustment([], 1, {3: 6})) == 3
+    assert logits.draw(0, greedy, 0, Adjustment([2], 2, {}), mask=b"\x0c") == 3
+    assert logits.draw(0, greedy, 0, mask=b"\x00") is None
+    assert logits.draw(0, greedy, 0) == 0
+    assert logits_of([np.nan] * 4).draw(0, Sampler(), 0) is None
+
+
+def test_each_instruction_set_compiles_to_its_instructions_and_needs_no_runtime():
+    script = """
+from lastword.engine.cpu.kernels.build import INSTRUCTION_SETS, optimized
+for isa in INSTRUCTION_SETS[:-1]:
+    module, machine = optimized(isa, f"{isa.machine}-unknown-linux-gnu")
+    words = set(machine.emit_assembly(module).replace("%", " ").replace("mm", "mm ").split())
+    print(*sorted(words & {"vpdpbusd", "vpdpwssd", "vpmaddubsw", "sdot", "zmm"}))
+    outside = {f.name for f in module.functions if f.is_declaration and "llvm." not in f.name}
+    assert outside <= {"sched_yield", "sqrt"}, outside
+"""
+    environment = os.environ | {"NUMBA_OPT": "0"}
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert output.splitlines() == [
+        "vpdpbusd vpdpwssd zmm",
+        "vpdpbusd vpdpwssd",
+        "vpmaddubsw",
+        "sdot",
+    ]
+
+
+def test_a_cached_file_is_built_once_rebuilt_if_damaged_and_never_left_half_made(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("LASTWORD_CACHE", str(tmp_path))
+    builds = []
+
+    def get(build=lambda path: builds.append(path.write_text("whole"))):
+        return cache.derived("thing", 1, build, lambda path: path.read_text() == "whole")
+
+    def interrupted(path):
+        path.write_text("who")
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        get(interrupted)
+    assert [path.suffix for path in tmp_path.iterdir()] in ([], [".lock"])
+    assert get() == get() and len(builds) == 1
+    get().write_text("damaged")
+    assert get().read_text() == "whole"

@@ -1,0 +1,35 @@
+"""The installed command, run as a user would."""
+
+import os
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+
+from tests.support.serving import Server
+
+LASTWORD = [sys.executable, "-m", "lastword"]
+
+
+def run(*arguments, text=""):
+    return subprocess.run(
+        [*LASTWORD, *arguments], input=text, capture_output=True, text=True, check=False
+    )
+
+
+@contextmanager
+def served(*arguments, **environment):
+    command = [*LASTWORD, "serve", "--port", "0", *map(str, arguments)]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=os.environ | environment
+    ) as process:
+        try:
+            found = next(
+                filter(None, (re.search(r"url=(\S+)/v1", line) for line in process.stderr))
+            )
+            server = Server(found[1])
+            server.process = process
+            with server.openai:
+                yield server
+        finally:
+            process.terminate()

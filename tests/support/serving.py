@@ -1,0 +1,153 @@
+"""Real servers on loopback, and ways to ask them."""
+
+import asyncio
+import json
+import threading
+import time
+import urllib.error
+import urllib.request
+from contextlib import AsyncExitStack, contextmanager
+
+import openai
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from lastword.core.limits import Limits
+from lastword.server.app import make_app
+from lastword.server.models import Models
+from lastword.server.running import listening
+
+HI = [{"role": "user", "content": "Hi"}]
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def tool(name, properties=None, **more):
+    schema = {"type": "object", "properties": properties or {}, "required": list(properties or ())}
+    return {"type": "function", "function": {"name": name, "parameters": schema, **more}}
+
+
+def eventually(condition, seconds=5):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+
+
+@contextmanager
+def in_thread(enter):
+    """Keep an asynchronous context open on a loop of its own."""
+    loop, stack = asyncio.new_event_loop(), AsyncExitStack()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    try:
+        yield asyncio.run_coroutine_threadsafe(stack.enter_async_context(enter), loop).result()
+    finally:
+        asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+@contextmanager
+def serving(backend, limits=None):
+    models = Models()
+    models.provide(backend if isinstance(backend, dict) else {"model": backend})
+    with in_thread(listening(make_app(models, limits or Limits()), models, "127.0.0.1", 0)) as url:
+        server = Server(url, backend)
+        with server.openai:
+            yield server
+
+
+class Server:
+    def __init__(self, url, backend=None):
+        self.url, self.backend = url, backend
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="dummy", max_retries=0)
+
+    def open(self, path, body=None, headers=None, method=None):
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        try:
+            request = urllib.request.Request(self.url + path, data, headers, method=method)
+            return urllib.request.urlopen(request)
+        except urllib.error.HTTPError as error:
+            return error
+
+    def call(self, path, body=None, headers=None, method=None):
+        with self.open(path, body, headers, method) as response:
+            return response.status, json.load(response)
+
+    def frames(self, path, body):
+        """The data of each server-sent event."""
+        with self.open(path, {**body, "stream": True}) as response:
+            assert response.status == 200, response.read()
+            lines = response.read().decode().split("\n")
+        data = [line[6:] for line in lines if line.startswith("data: ")]
+        return [item if item == "[DONE]" else json.loads(item) for item in data]
+
+    def chat(self, messages=HI, *, model="model", **options):
+        """Ask both ways through the SDK, check that they agree, and return the whole reply."""
+        create = self.openai.chat.completions.create
+        whole = create(model=model, messages=messages, extra_body=options)
+        ChatCompletion.model_validate(whole.to_dict())
+        state = ChatCompletionStreamState()
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        endings = {}
+        for chunk in create(model=model, messages=messages, extra_body=options, **streaming):
+            ChatCompletionChunk.model_validate(chunk.to_dict())
+            state.handle_chunk(chunk)
+            for choice in chunk.choices:
+                assert choice.index not in endings, "a chunk came after the finish"
+                if choice.finish_reason:
+                    endings[choice.index] = (
+                        choice.finish_reason,
+                        choice.stop_reason,
+                        choice.ending,
+                    )
+        streamed = state.current_completion_snapshot
+        assert [_gist(c) for c in streamed.choices] == [_gist(c) for c in whole.choices]
+        assert endings == {
+            c.index: (c.finish_reason, c.stop_reason, c.ending) for c in whole.choices
+        }
+        assert _counts(streamed.usage) == _counts(whole.usage)
+        return whole
+
+    def choice(self, messages=HI, **options):
+        return self.chat(messages, **options).choices[0]
+
+    def complete(self, prompt, **options):
+        create = self.openai.completions.create
+        whole = create(model="model", prompt=prompt, extra_body=options)
+        chunks = create(model="model", prompt=prompt, extra_body=options, stream=True)
+        parts = [choice for chunk in chunks for choice in chunk.choices]
+        for choice in whole.choices:
+            own = [part for part in parts if part.index == choice.index]
+            assert "".join(part.text for part in own) == choice.text
+            assert [part.finish_reason for part in own if part.finish_reason] == [
+                choice.finish_reason
+            ]
+            for field in ("tokens", "token_logprobs", "text_offset") if choice.logprobs else ():
+                streamed = [
+                    x for part in own if part.logprobs for x in getattr(part.logprobs, field)
+                ]
+                assert streamed == getattr(choice.logprobs, field)
+        return whole
+
+
+def reasoning_of(choice):
+    return getattr(choice.message, "reasoning_content", None) or ""
+
+
+def calls_of(choice):
+    return [(c.function.name, c.function.arguments) for c in choice.message.tool_calls or ()]
+
+
+def _gist(choice):
+    entries = [e.to_dict() for e in choice.logprobs.content] if choice.logprobs else []
+    return choice.message.content or "", reasoning_of(choice), calls_of(choice), entries
+
+
+def _counts(usage):
+    return usage.prompt_tokens, usage.completion_tokens, usage.completion_tokens_details

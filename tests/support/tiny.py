@@ -1,0 +1,67 @@
+"""Comparing a runner with transformers in float32."""
+
+from array import array
+
+import numpy as np
+import torch
+import transformers
+
+from lastword.engine.checkpoint import Checkpoint
+from lastword.engine.loading import load_runner
+from lastword.engine.runner import Segment
+from lastword.settings import EngineSettings
+
+SHAPE = {
+    "vocab_size": 301,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.12,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+TOKENS = np.random.default_rng(0).integers(3, 300, 300).tolist()
+
+
+def save_tiny(folder, model_type, **config):
+    """A random model with awkward sizes, and gains and biases that matter."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **SHAPE | config)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter += torch.randn_like(parameter) * 0.2
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def expected_logits(source, tokens):
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0]
+
+
+def our_logits(source, tokens, chunk=256, **settings):
+    runner = load_runner(Checkpoint(source), EngineSettings(**settings))
+    blocks = array("i", reversed(range(len(tokens) // runner.block_size + 1)))
+    rows = []
+    for start in range(0, len(tokens), chunk):
+        part = tokens[start : start + chunk]
+        logits = runner.forward([Segment(part, start, blocks, len(part))])
+        rows.append(logits.rows[: len(part), : runner.vocabulary_size].copy())
+    runner.close()
+    return torch.from_numpy(np.concatenate(rows))
+
+
+def mean_kl(expected, actual):
+    expected, actual = expected.log_softmax(-1), actual.log_softmax(-1)
+    return float((expected.exp() * (expected - actual)).sum(-1).mean())
+
+
+def relative_error(expected, actual):
+    return float((expected - actual).norm() / expected.norm())
