@@ -1,0 +1,1 @@
+"""Speed beside peers. See docs/performance.md."""

@@ -1,0 +1,81 @@
+"""What features cost through the library: grammars, long arguments, start-up and memory."""
+
+import json
+import random
+import time
+from statistics import median
+
+from benchmarks import workloads
+from benchmarks.harness import LASTWORD, print_row, started, timed
+from lastword import Generator
+from lastword.core.request import Request, Tool, ToolCall
+from lastword.core.split import Layout
+from lastword.core.turn import Turn
+from lastword.formats.records import FORMATS
+
+ASK = [
+    {
+        "role": "user",
+        "content": "List twenty invented people as a JSON array, with their ages, cities and jobs.",
+    }
+]
+PEOPLE = {"type": "array", "items": workloads.PERSON, "minItems": 20}
+
+
+def decoding():
+    """Milliseconds for each output token, without speculation."""
+    modes = {
+        "Free": {"ignore_eos": True},
+        "Under a schema": {"structured_outputs": {"json": PEOPLE}},
+        "Under a regex that forces nothing": {"structured_outputs": {"regex": "(.|\\n){2000}"}},
+    }
+    with Generator(speculation=False) as generator:
+        runs = {name: [] for name in modes}
+        for _ in range(5):
+            for name, options in modes.items():
+                began = time.perf_counter()
+                result = generator.generate(ASK, max_tokens=200, temperature=0, **options)
+                runs[name].append((time.perf_counter() - began) / result.usage.completion_tokens)
+    print_row("Decoding through the library", "ms a token", header=True)
+    for name, times in runs.items():
+        print_row(name, f"{median(times) * 1000:.2f}")
+
+
+def parsing():
+    tools = [Tool("write", parameters={"properties": {"text": {"type": "string"}}})]
+    print_row("An argument, 4 characters at a time", "10 KB", "100 KB", "1 MB", header=True)
+    for name in ("hermes", "qwen3-coder"):
+        cells = []
+        for size in (10_000, 100_000, 1_000_000):
+            syntax = FORMATS[name].calls
+            text = syntax.write(
+                [ToolCall("", "write", json.dumps({"text": (workloads.PROSE * 3)[:size]}))]
+            )
+            turn, began = (
+                Turn(0, Request(), Layout(calls=syntax, tools=tools), []),
+                time.perf_counter(),
+            )
+            for start in range(0, len(text), 4):
+                turn.write(text[start : start + 4])
+            cells.append(f"{(time.perf_counter() - began) * 1000:,.0f} ms")
+        print_row(name, *cells)
+
+
+def start_and_memory():
+    starts = []
+    for _ in range(3):
+        with started(LASTWORD) as server:
+            starts.append(server.seconds_to_ready)
+            at_start = server.peak_mb()
+            timed(server.url, workloads.TARGETS[1].make(random.Random(0)))
+            loaded = server.peak_mb()
+    print(
+        f"The default model is ready in {median(starts):.2f} s (target: 3), in {at_start:.0f} MB."
+    )
+    print(f"With 16 chats, KV included, it peaks at {loaded:.0f} MB (target: 1,000 plus the KV).")
+
+
+if __name__ == "__main__":
+    for part in (decoding, parsing, start_and_memory):
+        part()
+        print()
