@@ -7,7 +7,8 @@ from lastword.core.limits import Limits
 from lastword.engine.loading import load
 from lastword.settings import DEFAULT_MODEL, EngineSettings
 from tests.support.scripted import scripted
-from tests.support.serving import serving
+from tests.support.serving import in_thread, serving
+from tests.support.upstreams import Scripted
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -43,3 +44,22 @@ def small():
 def granite():
     with serving(load_model(DEFAULT_MODEL)) as server:
         yield server
+
+
+@pytest.fixture
+def upstream(stack):
+    return lambda reply: stack.enter_context(in_thread(Scripted(reply).listening()))
+
+
+@pytest.fixture
+def gateway(stack, upstream):
+    """Starts a gateway in front of a scripted upstream, which is then its `upstream`."""
+
+    def start(reply, config=None, **settings):
+        behind = upstream(reply)
+        models = {"model": {"upstream": behind.url, **settings}}
+        server = stack.enter_context(serving(models=models, **(config or {})))
+        server.upstream = behind
+        return server
+
+    return start

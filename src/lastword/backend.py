@@ -1,6 +1,6 @@
 """What the server and the library need from anything that answers requests."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Protocol, TypeAlias
 
@@ -12,7 +12,8 @@ Stream: TypeAlias = AsyncGenerator[list[Event], None]
 """Events, in the batches that they became ready in.
 
 A refusal is raised before the first batch, so that batch means "accepted". A later failure is an
-`End` with an error, and closes the stream. Closing the stream early cancels the work.
+`End` with an error, and closes the stream. The last `End` and the final `Usage` share a batch.
+Closing the stream early cancels the work.
 """
 
 
@@ -24,6 +25,9 @@ class Backend(Protocol):
 
     async def count_tokens(self, request: Request) -> int: ...
 
+    def fingerprint(self, request: Request) -> object:
+        """All that the reply depends on, as JSON-able data, and as little else as possible."""
+
     async def close(self) -> None: ...
 
 
@@ -33,3 +37,16 @@ async def collect(request: Request, stream: Stream) -> Result:
         async for batch in stream:
             fold.add(batch)
     return fold.result()
+
+
+async def on_success(
+    request: Request, stream: Stream, keep: Callable[[Result], Awaitable[None]]
+) -> Stream:
+    """Pass a stream on, and give its result to `keep` before the caller can see that it has ended."""
+    fold = Fold(request.choices)
+    async with aclosing(stream):
+        async for batch in stream:
+            fold.add(batch)
+            if fold.succeeded:
+                await keep(fold.result())
+            yield batch

@@ -4,16 +4,16 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
-import msgspec
 import typer
 from typer import Argument, Option
 
 from lastword import logs
 from lastword.core.errors import LastwordError
-from lastword.core.limits import Limits
-from lastword.settings import DEFAULT_MODEL, EngineSettings
+from lastword.core.events import Json
+from lastword.settings import DEFAULT_MODEL
 
 app = typer.Typer(
     help="An LLM server whose replies end exactly right.",
@@ -28,10 +28,9 @@ class Switch(StrEnum):
     OFF = "off"
 
 
-def _option(name: str, text: str, **more: Any) -> Any:
-    return Option(
-        f"--{name}", envvar=f"LASTWORD_{name.upper().replace('-', '_')}", help=text, **more
-    )
+def _option(name: str, text: str, default: str | bool = False) -> Any:
+    variable = f"LASTWORD_{name.upper().replace('-', '_')}"
+    return Option(f"--{name}", envvar=variable, help=text, show_default=default)
 
 
 Model = Annotated[
@@ -40,7 +39,7 @@ Model = Annotated[
         envvar="LASTWORD_MODEL", help="A Hugging Face id or a folder.", show_default=DEFAULT_MODEL
     ),
 ]
-Threads = Annotated[int | None, _option("threads", "Compute threads.", min=1, show_default="cores")]
+Threads = Annotated[int | None, _option("threads", "Compute threads.", "physical cores")]
 ChatTemplate = Annotated[
     str | None, _option("chat-template", "A Jinja file to use for the model's own.")
 ]
@@ -50,74 +49,80 @@ ChatTemplate = Annotated[
 def _reported() -> Iterator[None]:
     try:
         yield
-    except (LastwordError, msgspec.ValidationError) as error:
+    except LastwordError as error:
         typer.echo(f"lastword: {error}", err=True)
         raise typer.Exit(1) from None
 
 
-def _given(**settings: Any) -> dict[str, Any]:
+def _given(**settings: Any) -> Json:
     return {name: value for name, value in settings.items() if value is not None}
 
 
 @app.command()
 def serve(
     model: Model = None,
-    host: Annotated[str, _option("host", "The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, _option("port", "0 picks a free one.", min=0, max=65535)] = 8000,
+    upstream: Annotated[
+        list[str] | None,
+        _option("upstream", "A base URL that ends in /v1. Repeat it for replicas."),
+    ] = None,
+    upstream_key_env: Annotated[
+        str | None, _option("upstream-key-env", "The variable that holds the upstream's key.")
+    ] = None,
+    config: Annotated[Path | None, _option("config", "A TOML file. Flags add to it.")] = None,
+    host: Annotated[str | None, _option("host", "The address to listen on.", "127.0.0.1")] = None,
+    port: Annotated[int | None, _option("port", "0 picks a free one.", "8000")] = None,
+    api_key: Annotated[
+        list[str] | None, _option("api-key", "A key that callers must give. Repeat it for several.")
+    ] = None,
+    no_auth: Annotated[bool, _option("no-auth", "Serve beyond loopback without a key.")] = False,
+    cache: Annotated[bool, _option("cache", "Answer a repeated request from a cache.")] = False,
     format_: Annotated[
-        str | None, _option("format", "The model's output format.", show_default="detected")
+        str | None, _option("format", "The model's output format.", "detected")
     ] = None,
     chat_template: ChatTemplate = None,
     threads: Threads = None,
-    max_batch: Annotated[
-        int | None, _option("max-batch", "Sequences at once.", show_default="64")
-    ] = None,
+    max_batch: Annotated[int | None, _option("max-batch", "Sequences at once.", "64")] = None,
     kv_cache_mib: Annotated[
-        int | None,
-        _option("kv-cache-mib", "The KV budget.", show_default="a quarter of the memory"),
+        int | None, _option("kv-cache-mib", "The KV budget.", "a quarter of the memory")
     ] = None,
     speculation: Annotated[
-        Switch | None, _option("speculation", "Draft from the prompt.", show_default="on")
+        Switch | None, _option("speculation", "Draft from the prompt.", "on")
     ] = None,
     instruction_set: Annotated[
-        str | None,
-        _option("instruction-set", "Force one, such as avx2.", show_default="the fastest"),
+        str | None, _option("instruction-set", "Force one, such as avx2.", "the fastest")
     ] = None,
 ) -> None:
-    """Serve a model over HTTP."""
-    import uvloop
-
-    from lastword.server.app import make_app
-    from lastword.server.models import Models
-    from lastword.server.running import serve
+    """Serve models over HTTP: run here, or in front of other servers."""
+    from lastword.server import config as configs
+    from lastword.server.running import run
 
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s"))
     logs.LOGGER.addHandler(handler)
     logs.LOGGER.setLevel(logging.INFO)
+    engine = _given(
+        chat_template=chat_template,
+        threads=threads,
+        max_batch=max_batch,
+        kv_cache_mib=kv_cache_mib,
+        speculation=speculation and speculation is Switch.ON,
+        instruction_set=instruction_set,
+    )
     with _reported():
-        given = _given(
-            format=format_,
-            chat_template=chat_template,
-            threads=threads,
-            max_batch=max_batch,
-            kv_cache_mib=kv_cache_mib,
-            speculation=speculation and speculation is Switch.ON,
-            instruction_set=instruction_set,
-        )
-        settings, limits, source = (
-            msgspec.convert(given, EngineSettings),
-            Limits(),
-            model or DEFAULT_MODEL,
-        )
-
-        def load() -> Any:
-            from lastword.engine.loading import load
-
-            return {source: load(source, settings, limits)}
-
-        models = Models()
-        uvloop.run(serve(make_app(models, limits), models, load, host, port))
+        table = (configs.read_file(config) if config else {}) | _given(host=host, port=port)
+        if cache:
+            table.setdefault("cache", {})
+        models = dict(configs.checked(table, configs.Config).models)
+        if model or not (upstream or config):
+            models[model or DEFAULT_MODEL] = _given(source=model or DEFAULT_MODEL, format=format_)
+        if upstream:
+            models[configs.ANY_NAME] = _given(
+                upstream=upstream, format=format_, api_key_env=upstream_key_env
+            )
+        table["models"] = {
+            name: each | engine if "source" in each else each for name, each in models.items()
+        }
+        run(configs.checked(table, configs.Config), api_key or [], no_auth=no_auth)
 
 
 @app.command()

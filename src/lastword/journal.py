@@ -10,7 +10,7 @@ from lastword.core.events import Cause, End, Ending, Reasoning, Text, Usage
 from lastword.core.request import Request
 
 
-async def journaled(request: Request, stream: Stream, request_id: str | None = None) -> Stream:
+async def journaled(request: Request, stream: Stream) -> Stream:
     began = time.perf_counter()
     usage, endings = Usage(), list[Ending]()
     content_bytes = reasoning_bytes = 0
@@ -35,13 +35,13 @@ async def journaled(request: Request, stream: Stream, request_id: str | None = N
         raise
     finally:
         for why in dict.fromkeys(e.empty_because for e in endings if e.empty_because):
-            logs.warning("request generated tokens but no content", id=request_id, cause=why.value)
+            logs.warning("request generated tokens but no content", id=request.id, cause=why.value)
         causes = [e.cause for e in endings] + [unfinished] * (len(endings) < request.choices)
         closed = [e.reasoning_closed for e in endings if e.reasoning_closed is not None]
         reasoned = bool(closed or reasoning_bytes)
         logs.info(
             "request complete",
-            id=request_id,
+            id=request.id,
             cause=",".join(dict.fromkeys(causes)),
             status=status,
             prompt_tokens=usage.prompt_tokens,

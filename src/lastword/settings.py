@@ -1,6 +1,6 @@
-"""How a local model is run. The same names serve the library, the flags and the config file."""
+"""How a model is run or reached. The same names serve the library, the flags and the config file."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -23,3 +23,31 @@ class EngineSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     chat_template: str | None = None
     """A file to use in place of the model's own template."""
     instruction_set: str | None = None
+
+
+Seconds = Annotated[float, Meta(gt=0)]
+Url = Annotated[str, Meta(pattern=r"^https?://[^/\s]+\S*$")]
+
+
+class UpstreamSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    upstream: Url | Annotated[list[Url], Meta(min_length=1)]
+    """A base URL that ends in /v1, or one for each replica."""
+    protocol: Literal["chat", "messages"] = "chat"
+    model: str | None = None
+    """The upstream's name for the model, if it is not ours."""
+    api_key_env: str | None = None
+    format: str | None = None
+    """Only for an upstream that leaves markers in its text."""
+    reasoning_starts_open: bool = False
+    forward_stops: bool = False
+    trust_finish_reason: bool = False
+    default_max_tokens: Positive = 8192
+    """Messages needs a limit, even if the caller gave none."""
+    connect_seconds: Seconds = 5
+    silence_seconds: Seconds = 300
+    rest_seconds: Seconds = 5
+    """How long a replica that failed is tried last."""
+
+    @property
+    def urls(self) -> list[str]:
+        return [self.upstream] if isinstance(self.upstream, str) else self.upstream

@@ -3,7 +3,6 @@ import threading
 
 import pytest
 
-from lastword.core.limits import Limits
 from tests.support.scripted import scripted
 from tests.support.serving import HI, eventually, serving, tool
 
@@ -12,7 +11,7 @@ CHAT = "/v1/chat/completions"
 
 @pytest.fixture(scope="module")
 def server():
-    with serving(scripted("ok"), Limits(body_bytes=4 << 20)) as server:
+    with serving(scripted("ok"), limits={"body_bytes": 4 << 20}) as server:
         yield server
 
 

@@ -8,12 +8,15 @@ import urllib.error
 import urllib.request
 from contextlib import AsyncExitStack, contextmanager
 
+import anthropic
 import openai
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import TypeAdapter
 
-from lastword.core.limits import Limits
 from lastword.server.app import make_app
+from lastword.server.config import Config, checked
 from lastword.server.models import Models
 from lastword.server.running import listening
 
@@ -52,12 +55,15 @@ def in_thread(enter):
 
 
 @contextmanager
-def serving(backend, limits=None):
-    models = Models()
-    models.provide(backend if isinstance(backend, dict) else {"model": backend})
-    with in_thread(listening(make_app(models, limits or Limits()), models, "127.0.0.1", 0)) as url:
+def serving(backend=None, keys=(), **config):
+    """Serves a backend, some by name, or else the config's own models."""
+    config = checked(config, Config)
+    backends = backend if isinstance(backend, dict) else {"model": backend}
+    models = Models(backends) if backend else Models.configured(config)
+    with in_thread(listening(make_app(models, config, keys), models, "127.0.0.1", 0)) as url:
         server = Server(url, backend)
-        with server.openai:
+        server.models = models
+        with server.openai, server.anthropic:
             yield server
 
 
@@ -65,6 +71,7 @@ class Server:
     def __init__(self, url, backend=None):
         self.url, self.backend = url, backend
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="dummy", max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=url, api_key="dummy", max_retries=0)
 
     def open(self, path, body=None, headers=None, method=None):
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
@@ -81,7 +88,7 @@ class Server:
 
     def frames(self, path, body):
         """The data of each server-sent event."""
-        with self.open(path, {**body, "stream": True}) as response:
+        with self.open(path, {**body, "stream": True}, {"x-api-key": "dummy"}) as response:
             assert response.status == 200, response.read()
             lines = response.read().decode().split("\n")
         data = [line[6:] for line in lines if line.startswith("data: ")]
@@ -134,6 +141,58 @@ class Server:
                 ]
                 assert streamed == getattr(choice.logprobs, field)
         return whole
+
+    def message(self, messages=HI, *, model="model", max_tokens=999, **options):
+        """The same for Messages. A cut call is in the stream, but cannot be in a whole reply."""
+        asked = {
+            "model": model,
+            "messages": messages,
+            "max_tokens": max_tokens,
+            "extra_body": options,
+        }
+        whole = self.anthropic.messages.create(**asked)
+        anthropic.types.Message.model_validate(whole.to_dict())
+        with self.anthropic.messages.stream(**asked) as stream:
+            streamed = stream.get_final_message()
+        for event in self.frames("/v1/messages", {**asked.pop("extra_body"), **asked}):
+            if event["type"] != "ping":
+                _MESSAGE_EVENT.validate_python(event)
+        blocks = [[_without_ids(b.to_dict()) for b in m.content] for m in (whole, streamed)]
+        cut = whole.stop_reason == "max_tokens" and blocks[1][-1:] and "input" in blocks[1][-1]
+        assert blocks[0] == blocks[1] or (cut and blocks[0] == blocks[1][:-1])
+        assert (whole.stop_reason, whole.stop_sequence) == (
+            streamed.stop_reason,
+            streamed.stop_sequence,
+        )
+        assert whole.usage.output_tokens == streamed.usage.output_tokens
+        return whole
+
+    def response(self, text="Hi", *, model="model", **options):
+        asked = {"model": model, "input": text, "extra_body": options}
+        whole = self.openai.responses.create(**asked)
+        Response.model_validate(whole.to_dict())
+        with self.openai.responses.stream(**asked) as stream:
+            *_, last = stream
+        events = self.frames("/v1/responses", {"model": model, "input": text, **options})
+        assert [_RESPONSE_EVENT.validate_python(e).sequence_number for e in events] == [
+            *range(len(events))
+        ]
+        assert last.type == events[-1]["type"] == f"response.{whole.status}"
+        done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+        assert done == events[-1]["response"]["output"]
+        assert _without_ids(done) == _without_ids(whole.to_dict()["output"])
+        assert last.response.usage.output_tokens == whole.usage.output_tokens
+        return whole
+
+
+_MESSAGE_EVENT = TypeAdapter(anthropic.types.RawMessageStreamEvent)
+_RESPONSE_EVENT = TypeAdapter(ResponseStreamEvent)
+
+
+def _without_ids(value):
+    if isinstance(value, list):
+        return list(map(_without_ids, value))
+    return {k: v for k, v in value.items() if k not in ("id", "call_id") and v is not None}
 
 
 def reasoning_of(choice):

@@ -4,11 +4,13 @@ Each choice is a run of events closed by one `End`. A `Usage` follows the last `
 """
 
 from enum import StrEnum
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
 from lastword.core.errors import RequestError
+
+Json: TypeAlias = dict[str, Any]
 
 
 class Cause(StrEnum):
@@ -53,7 +55,11 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     usage_estimated: bool = False
 
 
-class Usage(Struct, frozen=True):
+class _Event(Struct, frozen=True, tag=True):
+    pass
+
+
+class Usage(_Event, frozen=True):
     """The whole request's counts so far. Each one replaces the one before."""
 
     prompt_tokens: int = 0
@@ -61,6 +67,8 @@ class Usage(Struct, frozen=True):
     reasoning_tokens: int = 0
     cached_tokens: int = 0
     cache_write_tokens: int = 0
+    details: dict[str, Json] = {}
+    """An upstream's own usage object, by its protocol, for clients of that protocol."""
 
     @property
     def total_tokens(self) -> int:
@@ -74,48 +82,73 @@ class TokenLogprob(Struct, frozen=True):
     top: tuple[tuple[bytes, float], ...] = ()
 
 
-class Token(Struct, frozen=True):
+class Token(_Event, frozen=True):
     """A generated id, before any trimming. Sent only to callers that ask for ids."""
 
     choice: int
     id: int
 
 
-class Logprobs(Struct, frozen=True):
+class Logprobs(_Event, frozen=True):
     """Entries for the text that follows."""
 
     choice: int
     entries: tuple[TokenLogprob, ...]
 
 
-class Reasoning(Struct, frozen=True):
+class Reasoning(_Event, frozen=True):
     choice: int
     text: str
 
 
-class Text(Struct, frozen=True):
+class Text(_Event, frozen=True):
     choice: int
     text: str
 
 
-class CallStart(Struct, frozen=True):
+class CallStart(_Event, frozen=True):
     choice: int
     index: int
     id: str
     name: str
 
 
-class CallArguments(Struct, frozen=True):
+class CallArguments(_Event, frozen=True):
     choice: int
     index: int
     text: str
 
 
-class End(Struct, frozen=True):
+class Seal(_Event, frozen=True):
+    """An upstream's signature for the reasoning just before, which it wants back in history."""
+
+    choice: int
+    signature: str
+    redacted: bool = False
+    """It stands for reasoning that the upstream did not show."""
+
+
+class Refusal(_Event, frozen=True):
+    choice: int
+    text: str
+
+
+class Extra(_Event, frozen=True):
+    """Fields of an upstream's reply that have no event. Only its own protocol can carry them."""
+
+    choice: int
+    protocol: str
+    place: Literal["reply", "choice", "message", "block"]
+    fields: Json
+
+
+class End(_Event, frozen=True):
     choice: int
     ending: Ending
     error: RequestError | None = None
 
 
-Event: TypeAlias = Token | Logprobs | Reasoning | Text | CallStart | CallArguments | End | Usage
-Json: TypeAlias = dict[str, Any]
+Content: TypeAlias = (
+    Reasoning | Seal | Text | Refusal | CallStart | CallArguments | Logprobs | Extra
+)
+Event: TypeAlias = Content | Token | End | Usage

@@ -2,18 +2,23 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, assert_never
+from itertools import groupby
+from typing import Any
+
+from msgspec.structs import replace
 
 from lastword.core.errors import RequestError
 from lastword.core.events import (
     CallArguments,
     CallStart,
     Cause,
+    Content,
     End,
     Ending,
     Event,
     Logprobs,
     Reasoning,
+    Refusal,
     Text,
     Token,
     TokenLogprob,
@@ -28,8 +33,11 @@ class Choice:
     reasoning: str
     tool_calls: list[ToolCall]
     ending: Ending
-    logprobs: list[TokenLogprob]
-    token_ids: list[int]
+    refusal: str = field(repr=False)
+    logprobs: list[TokenLogprob] = field(repr=False)
+    token_ids: list[int] = field(repr=False)
+    events: list[Content] = field(repr=False)
+    """The content in order, with neighbouring pieces joined."""
     parsed: Any = None
     """In the library: the answer as the requested type, if the answer was finished."""
 
@@ -38,58 +46,80 @@ class Choice:
 class Result(Choice):
     """The first choice, with all the choices and the request's usage."""
 
-    choices: list[Choice]
+    choices: list[Choice] = field(repr=False)
     usage: Usage
 
+    def replay(self) -> list[Event]:
+        """Events that fold to this result."""
+        events: list[Event] = [self.usage]
+        for index, choice in enumerate(self.choices):
+            events += [*choice.events, End(index, choice.ending)]
+        return [*events, self.usage]
 
-@dataclass
-class _Draft:
-    text: list[str] = field(default_factory=list)
-    reasoning: list[str] = field(default_factory=list)
-    calls: list[tuple[CallStart, list[str]]] = field(default_factory=list)
-    logprobs: list[TokenLogprob] = field(default_factory=list)
-    token_ids: list[int] = field(default_factory=list)
-    ending: Ending = field(default_factory=lambda: Ending(Cause.CANCELLED))
 
-    def choice(self) -> Choice:
-        calls = [ToolCall(start.id, start.name, "".join(parts)) for start, parts in self.calls]
-        text, reasoning = "".join(self.text), "".join(self.reasoning)
-        return Choice(text, reasoning, calls, self.ending, self.logprobs, self.token_ids)
+def _joined(events: list[Content]) -> list[Content]:
+    joined: list[Content] = []
+    for _, group in groupby(events, type):
+        run: list[Any] = list(group)
+        if isinstance(run[0], Text | Reasoning | Refusal | CallArguments):
+            run = [replace(run[0], text="".join([event.text for event in run]))]
+        joined += run
+    return joined
+
+
+def _choice(raw: list[Content], token_ids: list[int], ending: Ending) -> Choice:
+    events = _joined(raw)
+
+    def text(kind: type[Text | Reasoning | Refusal]) -> str:
+        return "".join([event.text for event in events if isinstance(event, kind)])
+
+    calls: list[tuple[CallStart, list[str]]] = []
+    logprobs: list[TokenLogprob] = []
+    for event in events:
+        if isinstance(event, CallStart):
+            calls.append((event, []))
+        elif isinstance(event, CallArguments):
+            calls[event.index][1].append(event.text)
+        elif isinstance(event, Logprobs):
+            logprobs += event.entries
+    tool_calls = [ToolCall(start.id, start.name, "".join(parts)) for start, parts in calls]
+    return Choice(
+        text(Text), text(Reasoning), tool_calls, ending, text(Refusal), logprobs, token_ids, events
+    )
 
 
 class Fold:
     def __init__(self, choices: int) -> None:
         self.usage = Usage()
         self.error: RequestError | None = None
-        self._drafts = [_Draft() for _ in range(choices)]
+        self._content: list[list[Content]] = [[] for _ in range(choices)]
+        self._token_ids: list[list[int]] = [[] for _ in range(choices)]
+        self._endings: dict[int, Ending] = {}
+
+    @property
+    def succeeded(self) -> bool:
+        """Every choice has ended, and none with an error."""
+        return len(self._endings) == len(self._content) and not self.error
 
     def add(self, events: Iterable[Event]) -> None:
         for event in events:
             if isinstance(event, Usage):
                 self.usage = event
-                continue
-            draft = self._drafts[event.choice]
-            match event:
-                case Text():
-                    draft.text.append(event.text)
-                case Reasoning():
-                    draft.reasoning.append(event.text)
-                case CallStart():
-                    draft.calls.append((event, []))
-                case CallArguments():
-                    draft.calls[event.index][1].append(event.text)
-                case Logprobs():
-                    draft.logprobs += event.entries
-                case Token():
-                    draft.token_ids.append(event.id)
-                case End():
-                    draft.ending, self.error = event.ending, self.error or event.error
-                case _:
-                    assert_never(event)
+            elif isinstance(event, Token):
+                self._token_ids[event.choice].append(event.id)
+            elif isinstance(event, End):
+                self._endings[event.choice], self.error = event.ending, self.error or event.error
+            else:
+                self._content[event.choice].append(event)
 
     def result(self) -> Result:
         """Raises the error that any choice ended with: a failure is never a success."""
         if self.error:
             raise self.error
-        choices = [draft.choice() for draft in self._drafts]
+        choices = [
+            _choice(
+                content, self._token_ids[index], self._endings.get(index, Ending(Cause.CANCELLED))
+            )
+            for index, content in enumerate(self._content)
+        ]
         return Result(**vars(choices[0]), choices=choices, usage=self.usage)

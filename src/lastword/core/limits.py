@@ -1,27 +1,29 @@
 """What a request may ask for. Anything past a limit is refused, never trimmed."""
 
 import re
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from lastword.core.errors import RequestError
 from lastword.core.request import Request
 
 TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+_Size = Annotated[int, Meta(ge=1)]
 
 
 class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    body_bytes: int = 32 << 20
-    stops: int = 64
-    stop_length: int = 1024
-    n: int = 128
-    prompts: int = 256
-    top_logprobs: int = 20
-    schema_bytes: int = 1 << 20
-    schema_depth: int = 64
-    waiting_requests: int = 1024
+    body_bytes: _Size = 32 << 20
+    stops: _Size = 64
+    stop_length: _Size = 1024
+    n: _Size = 128
+    prompts: _Size = 256
+    top_logprobs: _Size = 20
+    schema_bytes: _Size = 1 << 20
+    schema_depth: _Size = 64
+    waiting_requests: _Size = 1024
+    upstream_event_bytes: _Size = 16 << 20
 
     def check(self, request: Request) -> None:
         """Raise a `RequestError` that names the field, if no backend should see the request."""

@@ -1,10 +1,12 @@
 """The one request that every protocol is read into."""
 
+import secrets
+import time
 from enum import StrEnum
 from typing import Any, Literal, TypeAlias
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from lastword.core.events import Json
 
@@ -33,14 +35,24 @@ class Attachment(Struct, frozen=True):
     url: str | None = None
 
 
+class Thought(Struct, frozen=True):
+    text: str
+    signature: str = ""
+    redacted: bool = False
+
+
 class Message(Struct, frozen=True):
     role: Role
     parts: tuple[str | Attachment, ...] = ()
-    reasoning: str = ""
+    thoughts: tuple[Thought, ...] = ()
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""
     """The call that a tool message answers."""
     name: str | None = None
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(thought.text for thought in self.thoughts)
 
     @property
     def text(self) -> str:
@@ -97,9 +109,20 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     seed: int | None = None
 
 
+class Origin(Struct, frozen=True):
+    """The request as it came. An upstream of the same protocol gets this, so nothing is lost."""
+
+    protocol: str = ""
+    body: Json = {}
+    headers: dict[str, str] = {}
+
+
 class Request(Struct, frozen=True, kw_only=True):
     """A conversation (`messages`), or raw `prompts` to continue. Never both."""
 
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    created: int = field(default_factory=lambda: int(time.time()))
+    origin: Origin = Origin()
     model: str = ""
     messages: tuple[Message, ...] = ()
     prompts: tuple[Prompt, ...] = ()
@@ -116,6 +139,8 @@ class Request(Struct, frozen=True, kw_only=True):
     """The tools that may be called, if not all."""
     parallel_calls: bool = True
     constraint: Constraint | None = None
+    thinking: bool | None = None
+    """None follows the template's own default."""
     reasoning_effort: str | None = None
     thinking_budget: int | None = None
 

@@ -12,12 +12,14 @@ from lastword.core.events import (
     CallArguments,
     CallStart,
     Cause,
+    Content,
     EmptyBecause,
     End,
     Ending,
     Event,
     Logprobs,
     Reasoning,
+    Refusal,
     Text,
     TokenLogprob,
 )
@@ -60,7 +62,7 @@ class Turn:
         stops = request.text_stops
         self._gate = StopGate(stops, include_stop=request.include_stop) if stops else None
         self._calls = 0
-        self._answered = False
+        self._answered = self._reasoned = False
 
     def write(self, text: str, *, token: bool = False) -> None:
         """Take raw text. `token` says that it is one marker token."""
@@ -73,6 +75,21 @@ class Turn:
             self._route(self.splitter.push(text, token=token))
         if self._stopped or (self.splitter and self.splitter.broken):
             self.end(Ending(Cause.STOP_SEQUENCE))
+
+    def relay(self, event: Content) -> None:
+        """Take an event that needs no splitting and that stops do not apply to."""
+        if isinstance(event, CallStart):
+            self._flush_gate()
+            if self._stopped:
+                self.end(Ending(Cause.STOP_SEQUENCE))
+        if self.ended:
+            return
+        if isinstance(event, CallStart | CallArguments):
+            self._calls += isinstance(event, CallStart)
+            event = replace(event, index=self._calls - 1)
+        self._reasoned |= isinstance(event, Reasoning)
+        self._answered |= isinstance(event, Text | Refusal)
+        self._out.append(event)
 
     def end(
         self, ending: Ending, error: RequestError | None = None, *, empty: bool = False
@@ -91,11 +108,13 @@ class Turn:
             ending = Ending(Cause.ERROR)
             error = RequestError("the model wrote a malformed tool call", status=502)
         closed = splitter.reasoning_closed if splitter else None
+        if closed is None and self._reasoned:
+            closed = bool(self._answered or self._calls or ending.cause is Cause.STOP_SEQUENCE)
         ending = replace(
             ending,
             reasoning_closed=closed,
             empty_because=None if empty else self._why_empty(ending.cause, closed),
-            unenforced=self.unenforced,
+            unenforced=ending.unenforced or self.unenforced,
         )
         self.ended = True
         self._out.append(End(self.choice, ending, error))

@@ -17,7 +17,7 @@ from lastword.engine.guide import Rules
 from lastword.engine.lark import GrammarWriter
 from lastword.engine.tokenizer import Tokenizer
 
-EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
+EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}
 """Thinking tokens. Higher levels have no budget."""
 
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -60,8 +60,9 @@ class Grammars:
     def rules(self, request: Request, layout: Layout, syntax: CallSyntax | None) -> Rules | None:
         """None if nothing has to be enforced. `syntax` is the model's, even if calls are off."""
         budget = request.thinking_budget
-        if budget is None:
-            budget = EFFORT_BUDGETS.get(request.reasoning_effort or "")
+        if budget is None:  # Zero closes a block that the template opens even so.
+            by_effort = EFFORT_BUDGETS.get(request.reasoning_effort or "")
+            budget = 0 if request.thinking is False else by_effort
         budget = budget if layout.reasoning else None
         forbidden = []
         if syntax and request.tools and request.tool_choice is ToolChoice.NONE:

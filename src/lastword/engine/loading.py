@@ -1,5 +1,6 @@
 """From a model's name to a model that is ready to answer."""
 
+import hashlib
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -40,7 +41,10 @@ def load(source: str, settings: EngineSettings, limits: Limits) -> LocalModel:
     defaults = defaults_from(generation)
     engine = Engine(load_runner(checkpoint, settings), settings)
     capacity = settings.max_batch + limits.waiting_requests
-    return LocalModel(engine, tokenizer, conversations, eos, defaults, capacity)
+    template = conversations and (conversations.template.source, conversations.format)
+    facts = (checkpoint.identity, checkpoint.config, generation, template, engine.runner.context)
+    identity = hashlib.sha256(repr(facts).encode()).hexdigest()
+    return LocalModel(engine, tokenizer, conversations, eos, defaults, capacity, identity)
 
 
 def load_runner(checkpoint: Checkpoint, settings: EngineSettings) -> Runner:

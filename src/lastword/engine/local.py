@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from lastword.backend import Stream
 from lastword.core.errors import RequestError
 from lastword.core.events import End, Event
-from lastword.core.request import Prompt, Request, Sampling
+from lastword.core.request import Origin, Prompt, Request, Sampling
 from lastword.core.split import Layout
 from lastword.core.syntax import Format
 from lastword.core.tokens import Vocabulary
@@ -35,8 +35,13 @@ class LocalModel:
         eos: Set[int],
         defaults: Sampling,
         capacity: int,
+        identity: str = "",
     ) -> None:
-        """`capacity` is how many requests may be running or waiting."""
+        """`capacity` is how many requests may be running or waiting.
+
+        `identity` is the same for two models only if they would reply the same.
+        """
+        self.identity = identity
         self.engine = engine
         self.tokenizer = tokenizer
         self.conversations = conversations
@@ -83,6 +88,15 @@ class LocalModel:
                     yield batch
         finally:
             self._in_flight.discard(batches)
+
+    def fingerprint(self, request: Request) -> object:
+        delivery = dict.fromkeys(
+            ("stream", "final_usage", "running_usage", "show_reasoning"), False
+        )
+        tools = tuple(replace(tool, declared=tool.declaration()) for tool in request.tools)
+        return self.identity, replace(
+            request, id="", created=0, origin=Origin(), tools=tools, **delivery
+        )
 
     async def count_tokens(self, request: Request) -> int:
         return len((await self.tokenize(request))[0])

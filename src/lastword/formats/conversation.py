@@ -99,10 +99,10 @@ class Conversations:
 
     def _arguments(self, request: Request) -> Json:
         arguments: Json = {}
-        if effort := request.reasoning_effort:
-            arguments = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
-            if effort != "none":
-                arguments["reasoning_effort"] = effort if effort in self._habits.efforts else "high"
+        if request.thinking is not None:
+            arguments = dict.fromkeys(("enable_thinking", "thinking"), request.thinking)
+        if request.thinking is not False and (effort := request.reasoning_effort):
+            arguments["reasoning_effort"] = effort if effort in self._habits.efforts else "high"
         return arguments | dict(self._as_text(request.template_arguments))
 
     def _as_text(self, value: Any) -> Any:

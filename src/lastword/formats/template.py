@@ -18,7 +18,7 @@ from lastword.core.events import Json
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for trainers. Here it is just its contents."""
 
-    tags = {"generation"}  # noqa: RUF012
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> Node:
         next(parser.stream)

@@ -1,5 +1,6 @@
 """OpenAI's Chat Completions, as a server speaks it."""
 
+from collections import defaultdict
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -8,19 +9,29 @@ from lastword.core.errors import RequestError
 from lastword.core.events import (
     CallArguments,
     CallStart,
-    End,
     Event,
+    Extra,
     Json,
     Reasoning,
+    Refusal,
+    Seal,
     Text,
     TokenLogprob,
 )
 from lastword.core.fold import Choice, Result
-from lastword.core.request import Attachment, Message, Request, Tool, ToolCall, ToolChoice
-from lastword.protocols import openai
-from lastword.protocols.codec import Codec, Count, convert, encode
+from lastword.core.request import (
+    Attachment,
+    Message,
+    Origin,
+    Request,
+    Thought,
+    Tool,
+    ToolCall,
+    ToolChoice,
+)
+from lastword.protocols import openai, thinking
+from lastword.protocols.codec import Codec, Count, Effort, convert, effort_fields, encode
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Budget = Annotated[int, Meta(ge=-1)]
 
 
@@ -58,6 +69,7 @@ class _Message(Struct):
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    thinking_blocks: list[Json] | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
     name: str | None = None
@@ -65,11 +77,13 @@ class _Message(Struct):
     def read(self) -> Message:
         content = self.content or self.refusal or []
         parts = [content] if isinstance(content, str) else content
-        role = self.role
+        role, reasoning = self.role, self.reasoning_content or self.reasoning
+        thoughts = tuple(thinking.read(block) for block in self.thinking_blocks or ())
+        thoughts = thoughts or ((Thought(reasoning),) if reasoning else ())
         return Message(
             "system" if role == "developer" else "tool" if role == "function" else role,
             tuple(part if isinstance(part, str) else part.read() for part in parts),
-            self.reasoning_content or self.reasoning or "",
+            thoughts,
             tuple(call.read() for call in self.tool_calls or ()),
             self.tool_call_id or "",
             self.name,
@@ -129,7 +143,7 @@ def read(body: Json) -> Request:
         wire.thinking_budget_tokens,
     )
     return wire.request(
-        body,
+        Origin("chat", body),
         foreign,
         messages=tuple(message.read() for message in wire.messages),
         prefill=bool(wire.continue_final_message),
@@ -138,7 +152,7 @@ def read(body: Json) -> Request:
         tools=tuple(tools),
         parallel_calls=wire.parallel_tool_calls is not False,
         logprobs=wire.top_logprobs or (0 if wire.logprobs else None),
-        reasoning_effort=wire.reasoning_effort,
+        **effort_fields(wire.reasoning_effort),
         show_reasoning=wire.include_reasoning is not False,
         thinking_budget=next((b for b in budgets if b is not None and b >= 0), None),
         **_tool_choice(wire.tool_choice),
@@ -174,9 +188,30 @@ def _reasoning_body(text: str) -> Json:
     return {"reasoning_content": text, "reasoning": text}  # Clients are split between the names.
 
 
+class _Thoughts:
+    """Signed reasoning also goes out as `thinking_blocks`, which a client can send back."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Json] = []
+        self._unsigned: list[str] = []
+
+    def add(self, event: Reasoning | Seal) -> Json:
+        if isinstance(event, Reasoning):
+            self._unsigned.append(event.text)
+            return _reasoning_body(event.text)
+        thought = Thought("".join(self._unsigned), event.signature, event.redacted)
+        self._unsigned.clear()
+        self.blocks.append({"index": len(self.blocks), **thinking.block(thought)})
+        return {"thinking_blocks": self.blocks[-1:]}
+
+
 class Writer(openai.ChunkWriter):
     def __init__(self, request: Request) -> None:
         super().__init__(request, openai.envelope(request, "chatcmpl", "chat.completion.chunk"))
+        self._thoughts: defaultdict[int, _Thoughts] = defaultdict(_Thoughts)
+
+    def _empty(self) -> Json:
+        return {"delta": {}}
 
     def _opening(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
@@ -186,8 +221,8 @@ class Writer(openai.ChunkWriter):
         match event:
             case Text():
                 delta = {"content": event.text}
-            case Reasoning() if self._request.show_reasoning:
-                delta = _reasoning_body(event.text)
+            case Reasoning() | Seal() if self._request.show_reasoning:
+                delta = self._thoughts[event.choice].add(event)
             case CallStart():
                 delta = {
                     "tool_calls": [{"index": event.index, **call_body(event.id, event.name, "")}]
@@ -196,8 +231,10 @@ class Writer(openai.ChunkWriter):
                 delta = {
                     "tool_calls": [{"index": event.index, "function": {"arguments": event.text}}]
                 }
-            case End():
-                delta = {}
+            case Refusal():
+                delta = {"refusal": event.text}
+            case Extra(protocol=openai.FAMILY):
+                delta = event.fields
             case _:
                 return None
         return {"delta": delta}
@@ -208,8 +245,14 @@ class Writer(openai.ChunkWriter):
 
 def reply(request: Request, result: Result) -> Json:
     def body(choice: Choice) -> Json:
-        content = choice.text or (None if choice.tool_calls else "")
-        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        content = choice.text or (None if choice.tool_calls or choice.refusal else "")
+        message = openai.extras(choice, "message") | {"role": "assistant", "content": content}
+        message["refusal"], thoughts = choice.refusal or None, _Thoughts()
+        for event in choice.events:
+            if isinstance(event, Reasoning | Seal):
+                thoughts.add(event)
+        if thoughts.blocks and request.show_reasoning:
+            message["thinking_blocks"] = thoughts.blocks
         if choice.reasoning and request.show_reasoning:
             message |= _reasoning_body(choice.reasoning)
         if choice.tool_calls:

@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any, Protocol, TypeVar
+from typing import Annotated, Any, Literal, Protocol, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -20,6 +20,7 @@ Count = Annotated[int, Meta(ge=0, le=2**31)]
 Positive = Annotated[int, Meta(ge=1, le=2**31)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Temperature = Annotated[float, Meta(ge=0, le=100)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 TopK = Annotated[int, Meta(ge=-1, le=2**31)]
 
 encode = msgspec.json.Encoder().encode
@@ -42,6 +43,8 @@ class Codec:
     writer: Callable[[Request], Writer]
     reply: Callable[[Request, Result], Json]
     error: Callable[[RequestError], Json]
+    streamed_refusals: tuple[str, ...] = ()
+    """Error codes that this protocol's clients look for inside a stream, not as an HTTP error."""
 
 
 def decode_body(data: bytes) -> Json:
@@ -65,6 +68,20 @@ def convert(value: Any, kind: type[T], param: str = "") -> T:
 
 def stops(value: str | list[str] | None) -> tuple[str, ...]:
     return tuple(filter(None, [value] if isinstance(value, str) else value or ()))
+
+
+def effort_fields(effort: str | None) -> Json:
+    return {"thinking": effort and effort != "none", "reasoning_effort": effort}
+
+
+def overlay(base: Json, top: Json) -> Json:
+    """`top` over `base`, also within the objects that they hold."""
+    nested = {
+        key: base[key] | value
+        for key, value in top.items()
+        if isinstance(value, dict) and isinstance(base.get(key), dict)
+    }
+    return base | top | nested
 
 
 def frame(data: Any, event: str | None = None) -> bytes:

@@ -4,9 +4,9 @@ from collections import defaultdict
 from typing import Any
 
 from lastword.core.errors import RequestError
-from lastword.core.events import End, Event, Json, Text, TokenLogprob
+from lastword.core.events import Event, Json, Text, TokenLogprob
 from lastword.core.fold import Choice, Result
-from lastword.core.request import Prompt, Request
+from lastword.core.request import Origin, Prompt, Request
 from lastword.core.tokens import Utf8Decoder
 from lastword.protocols import openai
 from lastword.protocols.codec import Codec, Count, convert
@@ -30,7 +30,7 @@ def read(body: Json) -> Request:
     else:
         prompts = convert(wire.prompt, list[str | list[Count]], "prompt")
     return wire.request(
-        body,
+        Origin("completions", body),
         prompts=tuple(prompts),
         logprobs={True: 0, False: None}[wire.logprobs]
         if isinstance(wire.logprobs, bool)
@@ -81,9 +81,10 @@ class Writer(openai.ChunkWriter):
         return None
 
     def _body(self, event: Event) -> Json | None:
-        if isinstance(event, Text):
-            return {"text": event.text}
-        return {"text": ""} if isinstance(event, End) else None
+        return {"text": event.text} if isinstance(event, Text) else None
+
+    def _empty(self) -> Json:
+        return {"text": ""}
 
     def _logprobs_body(self, choice: int, entries: list[TokenLogprob]) -> Json:
         return self._offsets[choice].body(entries)

@@ -1,7 +1,6 @@
 """What OpenAI's Chat and Completions protocols share."""
 
-import secrets
-import time
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
@@ -16,16 +15,28 @@ from lastword.core.events import (
     End,
     Ending,
     Event,
+    Extra,
     Json,
     Logprobs,
     TokenLogprob,
     Usage,
 )
-from lastword.core.fold import Result
-from lastword.core.request import Constraint, Request, Sampling
-from lastword.protocols.codec import Count, Fraction, Positive, Temperature, TopK, frame, stops
+from lastword.core.fold import Choice, Result
+from lastword.core.request import Constraint, Origin, Request, Sampling
+from lastword.protocols.codec import (
+    Count,
+    Fraction,
+    Positive,
+    Temperature,
+    TopK,
+    frame,
+    overlay,
+    stops,
+)
 
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+FAMILY = "openai"
+"""Chat and Completions carry the same usage and the same extra fields."""
 DONE = b"data: [DONE]\n\n"
 
 _FOREIGN = {
@@ -98,11 +109,13 @@ class Options(Struct, kw_only=True):
     structured_outputs: _StructuredOutputs | None = None
     echo: bool | None = None
 
-    def request(self, body: Json, foreign: Sequence[str] = (), **fields: Any) -> Request:
+    def request(self, origin: Origin, foreign: Sequence[str] = (), **fields: Any) -> Request:
+        body = origin.body
         usage = self.stream_options or _StreamOptions()
         limit = self.max_completion_tokens
         changing = [name for name in body if name in _FOREIGN and body[name] not in (None, [])]
         return Request(
+            origin=origin,
             model=self.model or "",
             max_tokens=self.max_tokens if limit is None else limit,
             min_tokens=self.min_tokens or 0,
@@ -165,13 +178,14 @@ def error_body(error: RequestError) -> Json:
 
 
 def usage_body(usage: Usage) -> Json:
-    return {
+    counts = {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.total_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
+    return overlay(usage.details[FAMILY], counts) if FAMILY in usage.details else counts
 
 
 def finish_fields(ending: Ending, *, called: bool) -> Json:
@@ -185,16 +199,31 @@ def finish_fields(ending: Ending, *, called: bool) -> Json:
 
 
 def envelope(request: Request, prefix: str, kind: str) -> Json:
-    identity = f"{prefix}-{secrets.token_hex(12)}"
-    return {"id": identity, "object": kind, "created": int(time.time()), "model": request.model}
+    identity = f"{prefix}-{request.id}"
+    return {"id": identity, "object": kind, "created": request.created, "model": request.model}
+
+
+def extras(choice: Choice, place: str) -> Json:
+    """Streamed fields, added up as clients add them: within a choice, texts and lists grow."""
+    fields: Json = {}
+    for event in choice.events:
+        if isinstance(event, Extra) and (event.protocol, event.place) == (FAMILY, place):
+            for key, value in event.fields.items():
+                grows = isinstance(value, list) or (place == "message" and isinstance(value, str))
+                if grows and place != "reply" and type(fields.get(key)) is type(value):
+                    fields[key] += value
+                else:
+                    fields[key] = copy.copy(value)
+    return fields
 
 
 def whole_reply(head: Json, result: Result, bodies: Iterable[Json]) -> Json:
     choices = [
-        {"index": index, **body, **finish_fields(choice.ending, called=bool(choice.tool_calls))}
+        extras(choice, "choice")
+        | {"index": index, **body, **finish_fields(choice.ending, called=bool(choice.tool_calls))}
         for index, (choice, body) in enumerate(zip(result.choices, bodies, strict=True))
     ]
-    return head | {"choices": choices, "usage": usage_body(result.usage)}
+    return extras(result, "reply") | head | {"choices": choices, "usage": usage_body(result.usage)}
 
 
 class ChunkWriter(ABC):
@@ -214,7 +243,10 @@ class ChunkWriter(ABC):
 
     @abstractmethod
     def _body(self, event: Event) -> Json | None:
-        """The part of a chunk that carries an event; for `End`, an empty one."""
+        """The part of a chunk that carries an event."""
+
+    @abstractmethod
+    def _empty(self) -> Json: ...
 
     @abstractmethod
     def _logprobs_body(self, choice: int, entries: list[TokenLogprob]) -> Json: ...
@@ -236,11 +268,17 @@ class ChunkWriter(ABC):
             elif isinstance(event, End) and event.error:
                 self._failed = True
                 frames.append(frame(error_body(event.error)))
+            elif isinstance(event, End):
+                finish = finish_fields(event.ending, called=event.choice in self._called)
+                frames.append(self._chunk(event.choice, self._empty() | finish))
+            elif isinstance(event, Extra) and event.place != "message":
+                if event.protocol == FAMILY and event.place == "reply":
+                    self._head = self._head | event.fields
+                elif event.protocol == FAMILY:
+                    frames.append(self._chunk(event.choice, event.fields | self._empty()))
             elif (body := self._body(event)) is not None:
                 if isinstance(event, CallStart):
                     self._called.add(event.choice)
-                elif isinstance(event, End):
-                    body |= finish_fields(event.ending, called=event.choice in self._called)
                 frames.append(self._chunk(event.choice, body))
         return b"".join(frames)
 

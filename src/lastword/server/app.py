@@ -1,48 +1,111 @@
 """The routes."""
 
+import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import UTC, datetime
 from functools import partial
 
 from aiohttp import web
 from msgspec.structs import replace
 
+from lastword.backend import Backend
 from lastword.core.events import Json
-from lastword.core.limits import Limits
+from lastword.core.request import Request
 from lastword.journal import journaled
-from lastword.protocols import chat, completions
+from lastword.protocols import chat, completions, messages, responses
 from lastword.protocols.codec import Codec
+from lastword.protocols.messages.reading import read as read_messages
 from lastword.server import exchange
-from lastword.server.exchange import json_response, read_json
+from lastword.server.access import Access
+from lastword.server.caching import cached
+from lastword.server.config import Config, Retention
+from lastword.server.exchange import CALLER, json_response, read_json
+from lastword.server.history import History
 from lastword.server.models import Models
+from lastword.server.stores import MemoryStore, RedisStore, Store
 from lastword.server.tokens import TokenRoutes
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-_CODECS = {"/v1/chat/completions": chat.CODEC, "/v1/completions": completions.CODEC}
+_CODECS = {
+    "/v1/chat/completions": chat.CODEC,
+    "/v1/completions": completions.CODEC,
+    "/v1/messages": messages.CODEC,
+    "/v1/responses": responses.CODEC,
+}
+_PASSED_HEADERS = ("anthropic-version", "anthropic-beta")
 
 
 class _Routes:
-    def __init__(self, models: Models, limits: Limits) -> None:
+    def __init__(self, models: Models, config: Config) -> None:
+        def store(retention: Retention) -> Store:
+            if config.redis:
+                return RedisStore(config.redis, retention.seconds, retention.mib << 20)
+            return MemoryStore(retention.seconds, retention.mib << 20)
+
         self._models = models
-        self._limits = limits
+        self._limits = config.limits
+        self._cache = store(config.cache) if config.cache else None
+        self._history = History(store(config.responses))
         self._started = int(time.time())
 
-    async def generate(self, codec: Codec, http: web.Request) -> web.StreamResponse:
-        request = codec.read(await read_json(http))
+    async def close(self, _: web.Application) -> None:
+        for store in filter(None, (self._cache, self._history.store)):
+            await store.close()
+
+    async def _address(self, http: web.Request, request: Request) -> tuple[Request, Backend]:
         self._limits.check(request)
         name, backend = await self._models.find(request.model)
-        request, request_id = replace(request, model=name), exchange.new_request_id()
-        stream = journaled(request, backend.generate(request), request_id)
-        return await exchange.respond(http, codec, request, stream, request_id)
+        headers = {
+            key: ",".join(http.headers.getall(key))
+            for key in _PASSED_HEADERS
+            if key in http.headers
+        }
+        origin = replace(request.origin, headers=headers)
+        return replace(request, model=name, caller=http[CALLER], origin=origin), backend
 
-    def _card(self, name: str, backend: object) -> Json:
-        card = {"id": name, "object": "model", "created": self._started, "owned_by": "lastword"}
-        return card | {"max_model_len": getattr(backend, "context", None)}
+    async def generate(self, codec: Codec, http: web.Request) -> web.StreamResponse:
+        body, stored = await read_json(http), codec is responses.CODEC
+        if stored:
+            body = await self._history.expand(body, http[CALLER])
+        request, backend = await self._address(http, codec.read(body))
+        stream = cached(self._cache, backend, request) if self._cache else backend.generate(request)
+        if stored:
+            stream = self._history.recorded(request, stream)
+        return await exchange.respond(http, codec, request, journaled(request, stream))
+
+    async def count_tokens(self, http: web.Request) -> web.Response:
+        request, backend = await self._address(
+            http, read_messages(await read_json(http), counting=True)
+        )
+        return json_response({"input_tokens": await backend.count_tokens(request)})
+
+    async def get_response(self, http: web.Request) -> web.Response:
+        return json_response(await self._history.get(http.match_info["id"], http[CALLER]))
+
+    async def delete_response(self, http: web.Request) -> web.Response:
+        return json_response(await self._history.delete(http.match_info["id"], http[CALLER]))
+
+    def _card(self, name: str, backend: Backend | None) -> Json:
+        """One object that both OpenAI's and Anthropic's clients can read."""
+        context = getattr(backend, "context", None)
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "lastword",
+            "max_model_len": context,
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(self._started, UTC),
+            "lifecycle": "active",
+            "max_input_tokens": context,
+        }
 
     async def list_models(self, _: web.Request) -> web.Response:
-        cards = [self._card(*pair) for pair in (await self._models.all()).items()]
-        return json_response({"object": "list", "data": cards})
+        cards = [self._card(*pair) for pair in (await self._models.listed()).items()]
+        return json_response({"object": "list", "data": cards, "has_more": False})
 
     async def show_model(self, http: web.Request) -> web.Response:
         return json_response(self._card(*await self._models.find(http.match_info["name"])))
@@ -55,24 +118,39 @@ class _Routes:
         return json_response({"status": "ready" if ready else "not ready"}, 200 if ready else 503)
 
 
-@web.middleware
-async def _envelope_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except Exception as failure:
-        error = exchange.as_request_error(failure)
-    headers = exchange.id_headers(exchange.new_request_id())
+def _error_response(http: web.Request, failure: Exception) -> web.Response:
+    error = exchange.as_request_error(failure)
+    headers = exchange.id_headers(secrets.token_hex(12))
     if error.retry_after:
         headers["Retry-After"] = error.retry_after
-    return json_response(_CODECS.get(request.path, chat.CODEC).error(error), error.status, headers)
+    anthropic = http.path.startswith("/v1/messages")
+    return json_response(
+        (messages if anthropic else chat).CODEC.error(error), error.status, headers
+    )
 
 
-def make_app(models: Models, limits: Limits) -> web.Application:
-    routes, tokens = _Routes(models, limits), TokenRoutes(models)
-    app = web.Application(client_max_size=limits.body_bytes, middlewares=[_envelope_errors])
+def make_app(
+    models: Models, config: Config, keys: Sequence[str] = (), *, no_auth: bool = False
+) -> web.Application:
+    routes, tokens = _Routes(models, config), TokenRoutes(models)
+    access = Access(keys, local_only=not no_auth)
+
+    @web.middleware
+    async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            request[CALLER] = access.caller(request)
+            return await handler(request)
+        except Exception as failure:
+            return _error_response(request, failure)
+
+    app = web.Application(client_max_size=config.limits.body_bytes, middlewares=[admit])
+    app.on_cleanup.append(routes.close)
     app.add_routes(
         [
             *(web.post(path, partial(routes.generate, codec)) for path, codec in _CODECS.items()),
+            web.post("/v1/messages/count_tokens", routes.count_tokens),
+            web.get("/v1/responses/{id}", routes.get_response),
+            web.delete("/v1/responses/{id}", routes.delete_response),
             web.get("/v1/models", routes.list_models),
             web.get("/v1/models/{name:.+}", routes.show_model),
             web.post("/tokenize", tokens.tokenize),

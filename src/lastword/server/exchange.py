@@ -1,8 +1,7 @@
 """One request and its reply over HTTP, for any protocol, streamed or not."""
 
 import asyncio
-import secrets
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 from aiohttp import web
@@ -12,18 +11,15 @@ from lastword.backend import Stream, collect
 from lastword.core.errors import RequestError
 from lastword.core.events import Cause, End, Ending, Json
 from lastword.core.request import Request
-from lastword.protocols.codec import Codec, Writer, decode_body, encode
+from lastword.protocols.codec import Codec, decode_body, encode
 
 KEEP_ALIVE_SECONDS = 10.0
+CALLER = web.RequestKey("caller", str)
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
-
-
-def new_request_id() -> str:
-    return f"req_{secrets.token_hex(12)}"
 
 
 def id_headers(request_id: str) -> dict[str, str]:
@@ -51,53 +47,57 @@ async def read_json(http: web.Request) -> Json:
 
 
 async def respond(
-    http: web.Request, codec: Codec, request: Request, stream: Stream, request_id: str
+    http: web.Request, codec: Codec, request: Request, stream: Stream
 ) -> web.StreamResponse:
     if not request.stream:
         body = codec.reply(request, await collect(request, stream))
-        return json_response(body, headers=id_headers(request_id))
-    async with aclosing(stream):
-        first = await anext(stream)  # A refusal can still be an HTTP error.
-        response = web.StreamResponse(headers=_STREAM_HEADERS | id_headers(request_id))
-        writer = codec.writer(request)
-        try:
-            await response.prepare(http)
-            await _relay(response, writer, writer.write(first), stream)
-        except ConnectionError:
-            pass  # The client has left, and closing the stream cancels the work.
+        return json_response(body, headers=id_headers(request.id))
+    response = web.StreamResponse(headers=_STREAM_HEADERS | id_headers(request.id))
+    with suppress(ConnectionError):  # The client has left, and closing the stream cancels the work.
+        async with aclosing(stream):
+            await _relay(http, response, codec, request, stream)
     return response
 
 
 async def _relay(
-    response: web.StreamResponse, writer: Writer, first: bytes, stream: Stream
+    http: web.Request, response: web.StreamResponse, codec: Codec, request: Request, stream: Stream
 ) -> None:
-    quiet = True
+    """Headers wait for the first batch or keep-alive, so that a refusal can be an HTTP error."""
+    writer, quiet, opened = codec.writer(request), True, False
 
     async def keep_alive() -> None:
-        nonlocal quiet
-        while True:
-            quiet = True
-            await asyncio.sleep(KEEP_ALIVE_SECONDS / 2)
-            if quiet:
-                try:
+        nonlocal quiet, opened
+        with suppress(ConnectionError):
+            while True:
+                quiet = True
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                if quiet:
+                    opened = True
+                    await response.prepare(http)
                     await response.write(writer.keep_alive())
-                except ConnectionError:
-                    return
 
     pinger = asyncio.ensure_future(keep_alive())
     last = b""
     try:
-        await response.write(first)
         async for batch in stream:
+            if not opened:
+                opened = True
+                await response.prepare(http)
             if data := writer.write(batch):
                 quiet = False
-                await response.write(data)
+                await response.write(
+                    data
+                )  # This waits for a slow client, and so does the upstream.
     except ConnectionError:
         raise
     except Exception as failure:
-        last = writer.write([End(0, Ending(Cause.ERROR), as_request_error(failure))])
+        error = as_request_error(failure)
+        if not opened and error.code not in codec.streamed_refusals:
+            raise error from None
+        last = writer.write([End(0, Ending(Cause.ERROR), error)])
     finally:
         pinger.cancel()
+    await response.prepare(http)
     await response.write_eof(last + writer.close())
 
 

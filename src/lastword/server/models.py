@@ -1,41 +1,78 @@
 """The models that a server offers, by name."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from lastword.backend import Backend
 from lastword.core.errors import RequestError
+from lastword.server.config import ANY_NAME, Config, LocalSettings, secret
+from lastword.upstream.client import Upstream
+
+Source = Backend | Callable[[], Backend]
+"""A backend, or the slow work of loading one."""
 
 
 class Models:
-    """It is empty until `provide` is called, and requests wait for that."""
+    """A request for a model that is still loading waits for it."""
 
-    def __init__(self) -> None:
-        self._backends: Mapping[str, Backend] = {}
-        self._provided = asyncio.Event()
+    def __init__(self, sources: Mapping[str, Source]) -> None:
+        self.names = list(sources)
+        self.loaders = {name: source for name, source in sources.items() if callable(source)}
+        self._backends = {name: source for name, source in sources.items() if not callable(source)}
+        self._loaded = {name: asyncio.Event() for name in self.loaders}
 
-    def provide(self, backends: Mapping[str, Backend]) -> None:
-        self._backends = backends
-        self._provided.set()
+    @classmethod
+    def configured(cls, config: Config) -> "Models":
+        sources: dict[str, Source] = {}
+        for name, settings in config.model_settings().items():
+            if isinstance(settings, LocalSettings):
+                sources[name] = partial(_load, settings, config)
+            else:
+                key = secret(settings.api_key_env, f"models.{name}.api_key_env")
+                sources[name] = Upstream(settings, key, config.limits)
+        return cls(sources)
+
+    def provide(self, name: str, backend: Backend) -> None:
+        self._backends[name] = backend
+        self._loaded[name].set()
 
     @property
     def ready(self) -> bool:
-        return self._provided.is_set() and all(b.ready for b in self._backends.values())
+        return all(name in self._backends and self._backends[name].ready for name in self.names)
 
-    async def all(self) -> Mapping[str, Backend]:
-        await self._provided.wait()
-        return self._backends
+    async def listed(self) -> dict[str, Backend | None]:
+        listed = {name: self._backends.get(name) for name in self.names if name != ANY_NAME}
+        if isinstance(passing := self._backends.get(ANY_NAME), Upstream):
+            return dict.fromkeys(await passing.model_names(), passing) | listed
+        return listed
+
+    def entry(self, name: str) -> str:
+        """The name in the config that serves a requested name."""
+        if name in self.names or len(self.names) == 1 or ANY_NAME in self.names:
+            return (
+                name
+                if name in self.names
+                else ANY_NAME
+                if ANY_NAME in self.names
+                else self.names[0]
+            )
+        message = f"there is no model {name[:200]!r}; these are served: {', '.join(self.names)}"
+        raise RequestError(message, "model", status=404, code="model_not_found")
 
     async def find(self, name: str) -> tuple[str, Backend]:
-        """The backend for a name, and the name that it is served under."""
-        backends = await self.all()
-        if name in backends:
-            return name, backends[name]
-        if len(backends) == 1:
-            return next(iter(backends.items()))
-        message = f"there is no model {name[:200]!r}; these are served: {', '.join(backends)}"
-        raise RequestError(message, "model", status=404, code="model_not_found")
+        """The name that a reply carries, and the backend."""
+        entry = self.entry(name)
+        if entry not in self._backends:
+            await self._loaded[entry].wait()
+        return name if entry == ANY_NAME else entry, self._backends[entry]
 
     async def close(self) -> None:
         for backend in self._backends.values():
             await backend.close()
+
+
+def _load(settings: LocalSettings, config: Config) -> Backend:
+    from lastword.engine.loading import load  # A gateway never imports the engine.
+
+    return load(settings.source, settings, config.limits)

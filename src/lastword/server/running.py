@@ -2,21 +2,24 @@
 
 import asyncio
 import concurrent.futures
+import gc
 import signal
 import threading
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 
+import uvloop
 from aiohttp import web
 
 from lastword import logs
 from lastword.backend import Backend
 from lastword.core.errors import LastwordError
+from lastword.server.access import is_loopback
+from lastword.server.app import make_app
+from lastword.server.config import Config, secret
 from lastword.server.models import Models
 
 DRAIN_SECONDS = 10.0
-Loader = Callable[[], Mapping[str, Backend]]
 
 
 @asynccontextmanager
@@ -40,24 +43,39 @@ async def listening(
         await cleanup
 
 
-async def serve(app: web.Application, models: Models, load: Loader, host: str, port: int) -> None:
-    """Until SIGINT or SIGTERM."""
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with listening(app, models, host, port) as url:
-        stopped: asyncio.Future[Any] = asyncio.ensure_future(stop.wait())
-        loading = _in_background(load)
-        await asyncio.wait([stopped, loading], return_when=asyncio.FIRST_COMPLETED)
-        if loading.done():
-            models.provide(loading.result())
-            logs.info("ready", url=f"{url}/v1", models=",".join(loading.result()) or None)
-            await stopped
+def run(config: Config, keys: Sequence[str], *, no_auth: bool) -> None:
+    """Serve until SIGINT or SIGTERM."""
+    listed = (secret(config.api_keys_env, "api_keys_env") or "").split(",")
+    keys = [key.strip() for key in (*keys, *listed) if key.strip()]
+    if not (keys or no_auth or is_loopback(config.host)):
+        raise LastwordError(f"anyone could reach {config.host}: give --api-key, or else --no-auth")
+    if not config.models:
+        raise LastwordError(
+            "there is no model to serve: name one, an --upstream, or some in the config"
+        )
+    models = Models.configured(config)
+    uvloop.run(_serve(make_app(models, config, keys, no_auth=no_auth), models, config))
 
 
-def _in_background(load: Loader) -> "asyncio.Future[Mapping[str, Backend]]":
+async def _serve(app: web.Application, models: Models, config: Config) -> None:
+    async def load(url: str) -> None:
+        for name, loader in models.loaders.items():
+            models.provide(name, await _in_background(loader))
+        gc.freeze()  # What is loaded stays, so later collections need not walk it.
+        logs.info("ready", url=f"{url}/v1", models=",".join(models.names) or None)
+        await asyncio.Event().wait()
+
+    async with listening(app, models, config.host, config.port) as url:
+        serving = asyncio.ensure_future(load(url))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+        with suppress(asyncio.CancelledError):
+            await serving
+
+
+def _in_background(load: Callable[[], Backend]) -> "asyncio.Future[Backend]":
     """In a daemon thread, so that Ctrl-C need not wait for a download."""
-    future: concurrent.futures.Future[Mapping[str, Backend]] = concurrent.futures.Future()
+    future: concurrent.futures.Future[Backend] = concurrent.futures.Future()
 
     def run() -> None:
         try:
@@ -65,5 +83,6 @@ def _in_background(load: Loader) -> "asyncio.Future[Mapping[str, Backend]]":
         except Exception as error:
             future.set_exception(error)
 
+    future.set_running_or_notify_cancel()
     threading.Thread(target=run, name="lastword-load", daemon=True).start()
     return asyncio.wrap_future(future)

@@ -1,0 +1,189 @@
+"""A Messages request."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from lastword.core.errors import RequestError
+from lastword.core.events import Json
+from lastword.core.request import (
+    Attachment,
+    Constraint,
+    Message,
+    Origin,
+    Request,
+    Role,
+    Sampling,
+    Tool,
+    ToolCall,
+    ToolChoice,
+)
+from lastword.protocols import thinking
+from lastword.protocols.codec import (
+    Count,
+    Effort,
+    Fraction,
+    Temperature,
+    TopK,
+    convert,
+    encode,
+    stops,
+)
+
+NAME = "messages"
+_BILLING = "x-anthropic-billing-header:"
+"""Starts a system block that changes between conversations, and would spoil any shared prefix."""
+
+
+class _Block(Struct):
+    type: str
+    text: str | None = None
+    source: Json | str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    tool_use_id: str | None = None
+    content: Any = None
+    is_error: bool | None = None
+
+
+class _Message(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Json] | None = None
+
+
+class _Tool(Struct):
+    name: str | None = None
+    type: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+
+
+class _ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Thinking(Struct):
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
+    budget_tokens: Count | None = None
+    display: str | None = None
+
+
+class _Format(Struct):
+    type: Literal["json_schema"]
+    schema: Json
+
+
+class _OutputConfig(Struct):
+    format: _Format | None = None
+    effort: Effort | None = None
+
+
+class _Request(Struct):
+    messages: Annotated[list[_Message], Meta(min_length=1)]
+    model: str | None = None
+    max_tokens: Count | None = None
+    system: str | list[Json] | None = None
+    stop_sequences: list[str] | None = None
+    stream: bool | None = None
+    temperature: Temperature | None = None
+    top_p: Fraction | None = None
+    top_k: TopK | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: _ToolChoice | None = None
+    thinking: _Thinking | None = None
+    output_config: _OutputConfig | None = None
+    output_format: _Format | None = None
+    chat_template_kwargs: Json | None = None
+    mcp_servers: list[Any] | None = None
+
+
+_CHOICES = {"auto": "auto", "any": "required", "tool": "named", "none": "none"}
+
+
+def read(body: Json, *, counting: bool = False) -> Request:
+    wire = convert(body, _Request)
+    if wire.max_tokens is None and not counting:
+        raise RequestError("max_tokens is required", "max_tokens")
+    system = [p for p in _parts(wire.system) if not (isinstance(p, str) and p.startswith(_BILLING))]
+    messages = [Message("system", tuple(system))] if system else []
+    messages += [each for message in wire.messages for each in _messages(message)]
+    own = [tool for tool in wire.tools or () if tool.type in (None, "custom")]
+    foreign = [f"tools of type {tool.type}" for tool in wire.tools or () if tool not in own]
+    choice = wire.tool_choice or _ToolChoice("auto")
+    config, think = wire.output_config or _OutputConfig(), wire.thinking or _Thinking("adaptive")
+    format_ = config.format or wire.output_format
+    return Request(
+        origin=Origin(NAME, body),
+        model=wire.model or "",
+        messages=tuple(messages),
+        prefill=messages[-1].role == "assistant" and not messages[-1].calls,
+        template_arguments=wire.chat_template_kwargs or {},
+        tools=tuple(Tool(t.name or "", t.description, t.input_schema, bool(t.strict)) for t in own),
+        tool_choice=ToolChoice.AUTO if foreign else ToolChoice(_CHOICES[choice.type]),
+        allowed_tools=(choice.name or "",) if choice.type == "tool" else None,
+        parallel_calls=not choice.disable_parallel_tool_use,
+        constraint=Constraint("json", format_.schema, True, "output_config") if format_ else None,
+        thinking={"enabled": True, "disabled": False}.get(think.type),
+        thinking_budget=think.budget_tokens,
+        reasoning_effort=config.effort,
+        show_reasoning=think.display != "omitted",
+        sampling=Sampling(wire.temperature, wire.top_k, wire.top_p),
+        max_tokens=wire.max_tokens,
+        stop=stops(wire.stop_sequences),
+        stream=bool(wire.stream),
+        foreign=(*foreign, *["mcp_servers"] * bool(wire.mcp_servers)),
+    )
+
+
+def _blocks(content: Any) -> list[_Block]:
+    if isinstance(content, str):
+        return [_Block("text", content)]
+    return convert(content or [], list[_Block], "messages")
+
+
+def _parts(content: Any) -> tuple[str | Attachment, ...]:
+    return tuple(part for block in _blocks(content) for part in _block_parts(block))
+
+
+def _block_parts(block: _Block) -> tuple[str | Attachment, ...]:
+    source = block.source if isinstance(block.source, dict) else {}
+    match block.type, source.get("type"):
+        case "text", _:
+            return (block.text,) if block.text else ()
+        case "document", "text":
+            return (str(source.get("data")),)
+        case "image", "base64":
+            return (
+                Attachment("image", f"data:{source.get('media_type')};base64,{source.get('data')}"),
+            )
+        case "image", "url":
+            return (Attachment("image", str(source.get("url"))),)
+        case _:
+            return (Attachment(block.type),)
+
+
+def _messages(message: _Message) -> Iterator[Message]:
+    """Tool results become messages of their own, ahead of the rest of the turn."""
+    role: Role = message.role
+    parts: list[str | Attachment] = []
+    thoughts, calls, answered = [], [], False
+    for index, block in enumerate(_blocks(message.content)):
+        if block.type == "tool_result":
+            answered, result = True, _parts(block.content)
+            marked = ("Error:", *result) if block.is_error else result
+            yield Message("tool", marked, call_id=block.tool_use_id or "")
+        elif block.type == "tool_use":
+            calls.append(
+                ToolCall(block.id or "", block.name or "", encode(block.input or {}).decode())
+            )
+        elif block.type in ("thinking", "redacted_thinking") and isinstance(message.content, list):
+            thoughts.append(thinking.read(message.content[index]))
+        else:
+            parts += _block_parts(block)
+    if parts or not answered:
+        yield Message(role, tuple(parts), tuple(thoughts), tuple(calls))

@@ -1,0 +1,8 @@
+"""OpenAI's Responses, as a server speaks it."""
+
+from lastword.protocols.codec import Codec
+from lastword.protocols.openai import error_body
+from lastword.protocols.responses.reading import read
+from lastword.protocols.responses.writing import Writer, reply
+
+CODEC = Codec(read, Writer, reply, error_body, streamed_refusals=("context_length_exceeded",))

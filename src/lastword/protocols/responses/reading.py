@@ -1,0 +1,251 @@
+"""A Responses request."""
+
+import base64
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from lastword.core.errors import RequestError
+from lastword.core.events import Json
+from lastword.core.request import (
+    Attachment,
+    Message,
+    Origin,
+    Request,
+    Sampling,
+    Thought,
+    Tool,
+    ToolCall,
+    ToolChoice,
+)
+from lastword.protocols import openai
+from lastword.protocols.codec import (
+    Count,
+    Effort,
+    Fraction,
+    Temperature,
+    convert,
+    effort_fields,
+    encode,
+)
+
+_SEALED = "lastword1:"
+_CUSTOM_SCHEMA = {
+    "type": "object",
+    "properties": {"input": {"type": "string"}},
+    "required": ["input"],
+    "additionalProperties": False,
+}
+"""A custom tool takes raw text. Models know only JSON calls, so it is offered as one string."""
+
+
+class _Part(Struct):
+    type: str | None = None
+    text: str | None = None
+    refusal: str | None = None
+    image_url: str | None = None
+
+    def read(self) -> str | Attachment:
+        text = self.refusal or self.text
+        return Attachment(self.type or "", self.image_url) if text is None else text
+
+
+class _Item(Struct):
+    type: str | None = None
+    role: Literal["user", "assistant", "system", "developer"] | None = None
+    content: str | list[_Part] | None = None
+    summary: list[_Part] | None = None
+    encrypted_content: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: Any = None
+    input: Any = None
+    output: Any = None
+
+
+class _Tool(Struct):
+    type: str
+    name: str | None = None
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    format: Json | None = None
+    tools: "list[_Tool] | None" = None
+    mode: Literal["auto", "required"] | None = None
+
+
+class _Format(openai.NamedSchema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+
+
+class _Text(Struct):
+    format: _Format | None = None
+
+
+class _Reasoning(Struct):
+    effort: Effort | None = None
+
+
+class _Request(Struct):
+    input: str | list[_Item] | None = None
+    model: str | None = None
+    instructions: str | None = None
+    max_output_tokens: Count | None = None
+    temperature: Temperature | None = None
+    top_p: Fraction | None = None
+    top_logprobs: Count | None = None
+    include: list[str] | None = None
+    stream: bool | None = None
+    store: bool | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
+    parallel_tool_calls: bool | None = None
+    text: _Text | None = None
+    reasoning: _Reasoning | None = None
+    chat_template_kwargs: Json | None = None
+
+
+class Offered(NamedTuple):
+    """A tool as the model sees it, and as the client knows it."""
+
+    tool: Tool
+    name: str
+    namespace: str | None
+    custom: bool
+    has_grammar: bool
+
+
+def offered_tools(body: Json) -> list[Offered]:
+    """Hosted tools, such as web search, are not offered: some clients list them by default."""
+
+    def walk(tools: list[_Tool] | None, namespace: str | None) -> Iterator[Offered]:
+        for wire in tools or ():
+            name = wire.name or ""
+            tool = Tool(
+                _flat(namespace, name), wire.description, wire.parameters, bool(wire.strict)
+            )
+            if wire.type == "namespace":
+                yield from walk(wire.tools, name)
+            elif wire.type == "function":
+                yield Offered(tool, name, namespace, custom=False, has_grammar=False)
+            elif wire.type == "custom":
+                text = wire.description or ""
+                if grammar := (wire.format or {}).get("definition"):
+                    text += f"\n\nThe input must match this grammar:\n{grammar}"
+                tool = Tool(tool.name, text, _CUSTOM_SCHEMA, strict=True)
+                yield Offered(tool, name, namespace, custom=True, has_grammar=bool(grammar))
+
+    return list(walk(convert(body.get("tools"), list[_Tool] | None, "tools"), None))  # type: ignore[arg-type]
+
+
+def _flat(namespace: str | None, name: str | None) -> str:
+    return f"{namespace}__{name}" if namespace else name or ""
+
+
+def read(body: Json) -> Request:
+    wire = convert(body, _Request)
+    for name in ("conversation", "prompt", "background"):
+        if body.get(name):
+            raise RequestError(f"{name} is not supported", name)
+    messages = [Message("system", (wire.instructions,))] if wire.instructions else []
+    for item in (
+        [_Item(role="user", content=wire.input)]
+        if isinstance(wire.input, str)
+        else wire.input or ()
+    ):
+        _add(messages, _message(item))
+    if not messages:
+        raise RequestError("input is empty", "input")
+    format_ = wire.text and wire.text.format
+    constraint = None
+    if format_ and format_.type != "text":
+        constraint = openai.schema_constraint(format_.type, format_, "text")
+    scored = wire.top_logprobs or "message.output_text.logprobs" in (wire.include or ())
+    return Request(
+        origin=Origin("responses", body),
+        model=wire.model or "",
+        messages=tuple(messages),
+        template_arguments=wire.chat_template_kwargs or {},
+        tools=tuple(offered.tool for offered in offered_tools(body)),
+        parallel_calls=wire.parallel_tool_calls is not False,
+        constraint=constraint,
+        sampling=Sampling(wire.temperature, top_p=wire.top_p),
+        max_tokens=wire.max_output_tokens,
+        logprobs=(wire.top_logprobs or 0) if scored else None,
+        stream=bool(wire.stream),
+        **effort_fields(wire.reasoning.effort if wire.reasoning else None),
+        **_tool_choice(wire.tool_choice),
+    )
+
+
+def _tool_choice(choice: str | _Tool | None) -> Json:
+    if not isinstance(choice, _Tool):
+        return {"tool_choice": ToolChoice(choice or "auto")}
+    if choice.type == "allowed_tools":
+        names = tuple(tool.name or "" for tool in choice.tools or ())
+        return {"tool_choice": ToolChoice(choice.mode or "auto"), "allowed_tools": names}
+    return {"tool_choice": ToolChoice.NAMED, "allowed_tools": (choice.name or choice.type,)}
+
+
+def _parts(content: str | list[_Part] | None) -> tuple[str | Attachment, ...]:
+    return (content,) if isinstance(content, str) else tuple(part.read() for part in content or ())
+
+
+def _message(item: _Item) -> Message:
+    name, call_id = _flat(item.namespace, item.name), item.call_id or ""
+    match item.type:
+        case "message" | None if item.role:
+            return Message(
+                "system" if item.role == "developer" else item.role, _parts(item.content)
+            )
+        case "reasoning":
+            shown = Message("assistant", _parts(item.content or item.summary)).text
+            return Message(
+                "assistant", thoughts=(_unseal(item.encrypted_content) or Thought(shown),)
+            )
+        case "function_call" | "custom_tool_call":
+            given = item.arguments if item.type == "function_call" else {"input": item.input}
+            arguments = given if isinstance(given, str) else encode(given or {}).decode()
+            return Message("assistant", calls=(ToolCall(call_id, name, arguments),))
+        case "function_call_output" | "custom_tool_call_output":
+            output = (
+                item.output
+                if isinstance(item.output, str)
+                else convert(item.output or [], list[_Part], "input")
+            )
+            return Message("tool", _parts(output), call_id=call_id)
+        case _:
+            raise RequestError(
+                f"input holds an item of type {item.type!r}, which is not supported", "input"
+            )
+
+
+def _add(messages: list[Message], new: Message) -> None:
+    """The items of one assistant turn become one message, and so do the leading system ones."""
+    last = messages[-1] if messages else None
+    joins = new.role == "assistant" or (new.role == "system" and len(messages) == 1)
+    if last and last.role == new.role and joins:
+        parts, calls = last.parts + new.parts, last.calls + new.calls
+        messages[-1] = replace(
+            last, parts=parts, calls=calls, thoughts=last.thoughts + new.thoughts
+        )
+    else:
+        messages.append(new)
+
+
+def seal(thought: Thought) -> str:
+    """`encrypted_content`, for clients that keep the history. It is opaque, not secret."""
+    return _SEALED + base64.b64encode(encode(thought)).decode()
+
+
+def _unseal(sealed: str | None) -> Thought | None:
+    if not sealed or not sealed.startswith(_SEALED):
+        return None
+    try:
+        return msgspec.json.decode(base64.b64decode(sealed.removeprefix(_SEALED)), type=Thought)
+    except (ValueError, msgspec.DecodeError):
+        raise RequestError("a reasoning item's encrypted_content is damaged", "input") from None

@@ -1,0 +1,52 @@
+"""The response cache. It holds events, so a hit replays the true ending in any protocol."""
+
+import hashlib
+from contextlib import aclosing
+
+import msgspec
+from msgspec import Struct
+
+from lastword import logs
+from lastword.backend import Backend, Stream, on_success
+from lastword.core.errors import RequestError
+from lastword.core.events import Content, End, Ending, Event, Usage
+from lastword.core.fold import Result
+from lastword.core.request import Request
+from lastword.server.stores import Store
+
+
+class _Entry(Struct):
+    """Raise the version in the key when this changes."""
+
+    content: list[Content]
+    endings: list[Ending]
+    usage: Usage
+
+    def events(self) -> list[Event]:
+        ends = [End(index, ending) for index, ending in enumerate(self.endings)]
+        return [self.usage, *self.content, *ends, self.usage]
+
+
+async def cached(store: Store, backend: Backend, request: Request) -> Stream:
+    """A store that is down only makes it a miss."""
+    identity = msgspec.json.encode((request.caller, request.model, backend.fingerprint(request)))
+    key = f"lastword:cache:1:{hashlib.sha256(identity).hexdigest()}"
+
+    async def keep(result: Result) -> None:
+        content = [event for choice in result.choices for event in choice.events]
+        entry = _Entry(content, [choice.ending for choice in result.choices], result.usage)
+        try:
+            await store.put(key, msgspec.json.encode(entry))
+        except RequestError:
+            logs.warning("the response cache cannot be reached")
+
+    try:
+        hit = await store.get(key)
+    except RequestError:
+        hit = None
+    if hit:
+        yield msgspec.json.decode(hit, type=_Entry).events()
+        return
+    async with aclosing(on_success(request, backend.generate(request), keep)) as stream:
+        async for batch in stream:
+            yield batch

@@ -1,0 +1,77 @@
+"""The config file. Any mistake in it, an unknown key included, is reported with its key."""
+
+import os
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from msgspec import Meta, Struct
+
+from lastword.core.errors import LastwordError, RequestError
+from lastword.core.events import Json
+from lastword.core.limits import Limits
+from lastword.formats.records import FORMATS
+from lastword.protocols.codec import convert
+from lastword.settings import EngineSettings, Positive, Seconds, UpstreamSettings
+
+T = TypeVar("T")
+ANY_NAME = "*"
+"""The model that takes every name which no other has, and passes the name on."""
+
+
+class LocalSettings(EngineSettings, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    source: str
+
+
+class Retention(Struct, frozen=True, forbid_unknown_fields=True):
+    seconds: Seconds = 3600
+    mib: Positive = 64
+
+
+class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535)] = 8000
+    api_keys_env: str | None = None
+    """The variable that holds the callers' keys, separated by commas."""
+    redis: Annotated[str, Meta(pattern=r"^(rediss?|unix)://")] | None = None
+    limits: Limits = Limits()
+    cache: Retention | None = None
+    responses: Retention = Retention()
+    models: dict[str, Json] = {}
+
+    def model_settings(self) -> dict[str, LocalSettings | UpstreamSettings]:
+        return {name: _model(name, table) for name, table in self.models.items()}
+
+
+def checked(value: Any, kind: type[T], key: str = "") -> T:
+    try:
+        return convert(value, kind, key)
+    except RequestError as error:
+        raise LastwordError(f"in the settings, {error.message}") from None
+
+
+def _model(name: str, table: Json) -> LocalSettings | UpstreamSettings:
+    key = f"models.{name}"
+    if ("source" in table) == ("upstream" in table):
+        raise LastwordError(f"in the settings, {key} needs either source or upstream")
+    settings = (
+        checked(table, LocalSettings, key)
+        if "source" in table
+        else checked(table, UpstreamSettings, key)
+    )
+    if settings.format and settings.format not in FORMATS:
+        raise LastwordError(f"in the settings, {key}.format must be one of: {', '.join(FORMATS)}")
+    return settings
+
+
+def read_file(path: Path) -> Json:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        raise LastwordError(f"cannot read {path}: {error}") from None
+
+
+def secret(variable: str | None, key: str) -> str | None:
+    if variable and not os.environ.get(variable, "").strip():
+        raise LastwordError(f"in the settings, {key} names {variable}, which is not set")
+    return os.environ[variable].strip() if variable else None

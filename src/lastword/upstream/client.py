@@ -1,0 +1,222 @@
+"""An upstream, as a backend."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import aiohttp
+import msgspec
+from msgspec.structs import replace
+
+from lastword import logs
+from lastword.backend import Stream, collect
+from lastword.core.errors import RequestError
+from lastword.core.events import End, Event, Extra, Json, Usage
+from lastword.core.limits import Limits
+from lastword.core.request import Request
+from lastword.core.split import Layout
+from lastword.formats.records import format_named
+from lastword.protocols.codec import encode
+from lastword.settings import UpstreamSettings
+from lastword.upstream import errors, messages_reply, messages_request, openai_reply, openai_request
+from lastword.upstream.dialect import Dialect, count_of, without
+from lastword.upstream.reading import Reading
+from lastword.upstream.relay import Relay
+from lastword.upstream.replicas import Replica, Replicas
+
+USAGE_WAIT_SECONDS = 3.0
+"""How long a stream that has finished may take to send its usage."""
+_BODY_LIMIT = 1 << 20
+
+
+def _dialect(request: Any, reply: Any, *, mislabels: bool) -> Dialect:
+    return Dialect(
+        request.path, request.body, request.streaming, request.headers, reply.Reader, mislabels
+    )
+
+
+_DIALECTS = {
+    "chat": _dialect(openai_request, openai_reply, mislabels=True),
+    "messages": _dialect(messages_request, messages_reply, mislabels=False),
+}
+
+
+class Upstream:
+    """Implements `Backend`. It is always read as a stream, and never sees the caller's key."""
+
+    ready = True
+
+    def __init__(self, settings: UpstreamSettings, key: str | None, limits: Limits) -> None:
+        self.replicas = Replicas(settings.urls, settings.rest_seconds)
+        self._settings = settings
+        self._key = key
+        self._limits = limits
+        self._dialect = _DIALECTS[settings.protocol]
+        self._format = format_named(settings.format) if settings.format else None
+        self._session: aiohttp.ClientSession | None = None
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    def fingerprint(self, request: Request) -> Any:
+        body = self._body(request)
+        body["messages"] = [sorted(message.items()) for message in body.get("messages", ())]
+        own = (request.text_stops, request.include_stop, self._dialect.headers(request, None))
+        return self._settings, sorted(body.items()), own
+
+    def reading(self, request: Request) -> Reading:
+        distrust = self._dialect.mislabels and not self._settings.trust_finish_reason
+        relay = Relay(request, self._layout(request), distrust=distrust)
+        return Reading(self._dialect, relay, self._limits.upstream_event_bytes)
+
+    async def generate(self, request: Request) -> Stream:
+        data = encode(self._body(request) | self._dialect.streaming(request))
+        path, replicas = self._dialect.path(request), self.replicas.order(request)
+        for replica in replicas:
+            replica.load += 1
+            try:
+                async with self._post(replica, path, request, data) as response:
+                    reading = self.reading(request)
+                    yield await _first_batch(response, reading)  # The last chance to raise.
+                    while not reading.done:
+                        if batch := await _next_batch(response, reading):
+                            yield batch
+                return
+            except RequestError as error:
+                # A refusal would be the same anywhere. Overload and failure are the replica's own.
+                if error.status < 500 and error.status != 429:
+                    raise
+                index = self.replicas.all.index(replica)
+                logs.warning("upstream failed", id=request.id, replica=index, status=error.status)
+                self.replicas.failed(replica)
+                if replica is replicas[-1]:
+                    raise
+            finally:
+                replica.load -= 1
+
+    async def count_tokens(self, request: Request) -> int:
+        if self._settings.protocol == "messages":
+            data = encode(without(self._body(request), "max_tokens", "stop_sequences"))
+            return count_of(
+                await self._fetch("/messages/count_tokens", request, data), "input_tokens"
+            )
+        # Chat has no way to count, but a reply of one token comes with the exact figure.
+        request = replace(request, max_tokens=1, stop=())
+        return (await collect(request, self.generate(request))).usage.prompt_tokens
+
+    async def model_names(self) -> list[str]:
+        listed = (await self._fetch("/models", None, None)).get("data") or ()
+        return [str(card.get("id")) for card in listed if isinstance(card, dict)]
+
+    def _body(self, request: Request) -> Json:
+        name = self._settings.model or request.model
+        return ({"model": name} if name else {}) | self._dialect.body(request, self._settings)
+
+    def _layout(self, request: Request) -> Layout:
+        if not self._format or request.prompts:
+            return Layout()
+        switches = (
+            request.template_arguments.get(name) for name in ("enable_thinking", "thinking")
+        )
+        thinks = False not in (request.thinking, *switches) and not request.prefill
+        tools = request.callable_tools
+        return Layout(
+            reasoning=self._format.reasoning,
+            starts_open=self._settings.reasoning_starts_open and thinks,
+            calls=self._format.calls if tools else None,
+            tools=tools,
+            constrained=request.constraint is not None,
+        )
+
+    async def _fetch(self, path: str, request: Request | None, data: bytes | None) -> Json:
+        *others, last = self.replicas.order(request)
+        for replica in others:
+            with contextlib.suppress(RequestError):
+                return await self._fetch_from(replica, path, request, data)
+        return await self._fetch_from(last, path, request, data)
+
+    async def _fetch_from(
+        self, replica: Replica, path: str, request: Request | None, data: bytes | None
+    ) -> Json:
+        async with self._post(replica, path, request, data) as response:
+            try:
+                return msgspec.json.decode(
+                    await _read(response, self._limits.upstream_event_bytes), type=Json
+                )
+            except msgspec.DecodeError:
+                raise RequestError(f"the upstream's {path} is not JSON", status=502) from None
+
+    @contextlib.asynccontextmanager
+    async def _post(
+        self, replica: Replica, path: str, request: Request | None, data: bytes | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A GET if there is no data. Leaving before the body's end closes the connection."""
+        headers = {"Content-Type": "application/json", **self._dialect.headers(request, self._key)}
+        options: Json = {"data": data, "headers": headers, "allow_redirects": False}
+        send = self._connect().post if data else self._connect().get
+        try:
+            try:
+                response = await send(replica.url + path, **options)
+            except aiohttp.ServerDisconnectedError:  # It had closed an idle connection.
+                response = await send(replica.url + path, **options)
+            async with response:
+                if response.status != 200:
+                    body = await _read(response, _BODY_LIMIT)
+                    raise errors.from_body(
+                        response.status, body, response.headers.get("Retry-After")
+                    )
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as failure:
+            raise _explain(failure) from failure
+
+    def _connect(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            settings = self._settings
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+                timeout=aiohttp.ClientTimeout(
+                    sock_connect=settings.connect_seconds, sock_read=settings.silence_seconds
+                ),
+                cookie_jar=aiohttp.DummyCookieJar(),
+            )
+        return self._session
+
+
+def _explain(failure: Exception) -> RequestError:
+    """Callers are not told the upstream's address."""
+    if isinstance(failure, TimeoutError):
+        return RequestError("the upstream timed out", status=504)
+    if isinstance(failure, aiohttp.ClientConnectorError):
+        return RequestError("the upstream cannot be reached", status=502)
+    return RequestError("the connection to the upstream broke", status=502)
+
+
+async def _next_batch(response: aiohttp.ClientResponse, reading: Reading) -> list[Event]:
+    try:
+        if not reading.relay.finishing:
+            return reading.feed(await response.content.readany())
+        async with asyncio.timeout(USAGE_WAIT_SECONDS):
+            return reading.feed(await response.content.readany())
+    except (aiohttp.ClientError, TimeoutError) as failure:
+        return reading.fail(_explain(failure))
+
+
+async def _first_batch(response: aiohttp.ClientResponse, reading: Reading) -> list[Event]:
+    """Waits for something to show. A failure before that can still go to another replica."""
+    events: list[Event] = []
+    while True:
+        events += (batch := await _next_batch(response, reading))
+        first = next((event for event in batch if not isinstance(event, Usage | Extra)), None)
+        if isinstance(first, End) and first.error:
+            raise first.error
+        if first:
+            return events
+
+
+async def _read(response: aiohttp.ClientResponse, limit: int) -> bytes:
+    data = bytearray()
+    while len(data) < limit and (chunk := await response.content.readany()):
+        data += chunk
+    return bytes(data)

@@ -1,0 +1,147 @@
+"""Reading the events of a Messages upstream."""
+
+from dataclasses import dataclass, field
+
+import msgspec
+
+from lastword.core.events import Extra, Json, Reasoning, Seal, Usage
+from lastword.protocols.codec import encode
+from lastword.protocols.messages.reading import NAME
+from lastword.upstream import errors
+from lastword.upstream.dialect import count_of, text_of, without
+from lastword.upstream.relay import Relay
+from lastword.upstream.sse import Mender
+
+_KNOWN = (
+    "id",
+    "type",
+    "role",
+    "model",
+    "content",
+    "stop_reason",
+    "stop_sequence",
+    "usage",
+    "ending",
+)
+
+
+@dataclass
+class _Block:
+    start: Json
+    call: int | None = None
+    pieces: list[str] = field(default_factory=list)
+    """A signature, or the input of a block that is passed on whole."""
+    grew: bool = False
+
+
+class Reader:
+    def __init__(self, relay: Relay, mender: Mender) -> None:
+        self._relay = relay
+        self._mender = mender
+        self._strand = relay.strand(0)
+        self._usage: Json = {}
+        self._blocks: dict[int, _Block] = {}
+
+    def __call__(self, event: Json) -> None:
+        index = event.get("index") or 0
+        match event.get("type"):
+            case "content_block_delta":
+                self._delta(
+                    self._blocks.setdefault(index, _Block({"type": "text"})), event["delta"]
+                )
+            case "content_block_start":
+                self._stop(index)
+                self._start(index, event["content_block"])
+            case "content_block_stop":
+                self._stop(index)
+            case "message_start":
+                self._message(event["message"] | {"stop_reason": None})
+            case "message_delta":
+                self._message(without(event, "delta") | (event.get("delta") or {}))
+            case "message_stop":
+                self._relay.close()
+            case "message":  # The upstream ignored `stream`.
+                for block in event.get("content") or ():
+                    self._start(0, block)
+                    self._stop(0)
+                self._message(event)
+            case kind if kind == "error" or event.get("error"):
+                raise errors.from_value(event)
+        self._relay.settle(self._strand)
+
+    def _message(self, message: Json) -> None:
+        if counts := message.get("usage"):
+            self._usage |= {key: value for key, value in counts.items() if value is not None}
+            self._relay.count(_usage(self._usage))
+        if extra := {key: value for key, value in without(message, *_KNOWN).items() if value}:
+            self._relay.note(Extra(0, NAME, "reply", extra))
+        if reason := message.get("stop_reason"):
+            for index in list(self._blocks):
+                self._stop(index)
+            if self._mender.unfinished_text(0):
+                self._strand.text("\ufffd")
+            matched, own = message.get("stop_sequence"), message.get("ending")
+            self._relay.finish(self._strand, str(reason), matched, own)
+
+    def _start(self, index: int, start: Json) -> None:
+        self._blocks[index] = block = _Block(start)
+        match start["type"]:
+            case "text":
+                for citation in start.get("citations") or ():
+                    self._delta(block, {"type": "citations_delta", "citation": citation})
+                self._strand.text(text_of(start.get("text")))
+            case "thinking":
+                self._delta(block, {"type": "thinking_delta", "thinking": start.get("thinking")})
+                block.pieces.append(text_of(start.get("signature")))
+            case "tool_use":
+                block.call = self._strand.start_call(
+                    text_of(start.get("id")), text_of(start["name"])
+                )
+
+    def _delta(self, block: _Block, delta: Json) -> None:
+        strand = self._strand
+        match delta.get("type"):
+            case "text_delta":
+                strand.text(text_of(delta.get("text")))
+            case "thinking_delta":
+                if text := text_of(delta.get("thinking")):
+                    strand.event(Reasoning(0, text))
+            case "signature_delta":
+                block.pieces = [text_of(delta.get("signature"))]
+            case "input_json_delta" if block.call is not None:
+                block.grew |= bool(text := text_of(delta.get("partial_json")))
+                strand.arguments(block.call, text)
+            case "input_json_delta":
+                block.pieces.append(text_of(delta.get("partial_json")))
+            case "citations_delta":
+                strand.event(Extra(0, NAME, "message", delta))
+            case _:
+                block.start |= without(delta, "type")
+
+    def _stop(self, index: int) -> None:
+        if not (block := self._blocks.pop(index, None)):
+            return
+        strand, start, collected = self._strand, block.start, "".join(block.pieces)
+        if block.call is not None:
+            if not block.grew and start.get("input"):
+                strand.arguments(block.call, encode(start["input"]).decode())
+        elif start["type"] == "redacted_thinking":
+            strand.event(Seal(0, text_of(start.get("data")), redacted=True))
+        elif start["type"] == "thinking":
+            if collected:
+                strand.event(Seal(0, collected))
+        elif start["type"] != "text":
+            whole = start | {"input": msgspec.json.decode(collected)} if collected else start
+            strand.event(Extra(0, NAME, "block", whole))
+
+
+def _usage(usage: Json) -> Usage:
+    read, written = (count_of(usage, f"cache_{kind}_input_tokens") for kind in ("read", "creation"))
+    return Usage(
+        count_of(usage, "input_tokens") + read + written,
+        count_of(usage, "output_tokens"),
+        count_of(usage.get("output_tokens_details"), "thinking_tokens"),
+        read,
+        written,
+        {NAME: dict(usage)},
+    )

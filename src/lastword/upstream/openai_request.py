@@ -1,0 +1,111 @@
+"""A request for a Chat or Completions upstream."""
+
+import msgspec
+
+from lastword.core.events import Json
+from lastword.core.request import Attachment, Message, Request, Tool, ToolChoice
+from lastword.protocols.chat import call_body
+from lastword.settings import UpstreamSettings
+from lastword.upstream.dialect import image_url, present, refuse, without
+
+
+def path(request: Request) -> str:
+    return "/completions" if request.prompts else "/chat/completions"
+
+
+def headers(_: Request | None, key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def streaming(request: Request) -> Json:
+    running = {"continuous_usage_stats": True} if request.running_usage else {}
+    return {"stream": True, "stream_options": {"include_usage": True, **running}}
+
+
+def body(request: Request, settings: UpstreamSettings) -> Json:
+    if request.origin.protocol in ("chat", "completions"):
+        own = ("model", "stream", "stream_options", "stop", "include_stop_str_in_output")
+        fields = without(request.origin.body, *own)
+    else:
+        fields = _translated(request)
+    # A Chat upstream may stop inside reasoning, and need not name the match. An upstream that took
+    # a stop out unnamed would also leave no way to include it.
+    if (
+        request.text_stops
+        and (request.prompts or settings.forward_stops)
+        and not request.include_stop
+    ):
+        fields["stop"] = request.text_stops
+    return fields
+
+
+def _translated(request: Request) -> Json:
+    refuse(request.foreign, "Chat")
+    arguments = present(
+        enable_thinking=request.thinking
+        if not request.reasoning_effort or request.thinking is False
+        else None
+    )
+    fields = present(
+        messages=_images_after_results(list(map(_entry, request.messages))),
+        max_tokens=request.max_tokens,
+        reasoning_effort=request.reasoning_effort,
+        thinking_token_budget=request.thinking_budget,
+        chat_template_kwargs=arguments | request.template_arguments or None,
+        **msgspec.to_builtins(request.sampling),
+    )
+    if request.prefill:
+        fields |= {"continue_final_message": True, "add_generation_prompt": False}
+    if request.logprobs is not None:
+        fields |= {"logprobs": True, "top_logprobs": request.logprobs}
+    if constraint := request.constraint:
+        named = {"name": "answer", "schema": constraint.source, "strict": constraint.strict}
+        fields["response_format"] = {"type": "json_schema", "json_schema": named}
+    if request.tools:
+        fields |= _tool_fields(request)
+    return fields
+
+
+def _tool_fields(request: Request) -> Json:
+    def declared(tool: Tool) -> Json:
+        strict = {"strict": True} if tool.strict else {}
+        return {"type": "function", "function": tool.declaration()["function"] | strict}
+
+    tools = request.callable_tools or request.tools
+    fields: Json = {"tools": list(map(declared, tools))}
+    if request.tool_choice is ToolChoice.NAMED:
+        fields["tool_choice"] = {"type": "function", "function": {"name": tools[0].name}}
+    elif request.tool_choice is not ToolChoice.AUTO:
+        fields["tool_choice"] = request.tool_choice.value
+    return fields if request.parallel_calls else fields | {"parallel_tool_calls": False}
+
+
+def _entry(message: Message) -> Json:
+    def part(item: str | Attachment) -> Json:
+        if isinstance(item, str):
+            return {"type": "text", "text": item}
+        return {"type": "image_url", "image_url": {"url": image_url(item, "Chat")}}
+
+    entry: Json = {"role": message.role, "content": message.text}
+    images = [part(item) for item in message.parts if isinstance(item, Attachment)]
+    if message.role == "tool":
+        entry |= {"tool_call_id": message.call_id, "images": images}
+    elif images:
+        entry["content"] = list(map(part, message.parts))
+    if message.calls:
+        entry["tool_calls"] = [call_body(c.id, c.name, c.arguments) for c in message.calls]
+    if message.reasoning:
+        entry |= dict.fromkeys(("reasoning_content", "reasoning"), message.reasoning)
+    return entry
+
+
+def _images_after_results(entries: list[Json]) -> list[Json]:
+    """A tool message cannot hold an image, so a user message brings them after the last result."""
+    placed, waiting = [], []
+    for entry, following in zip(entries, [*entries[1:], {}], strict=True):
+        waiting += entry.pop("images", ())
+        placed.append(entry)
+        if waiting and following.get("role") != "tool":
+            placed.append({"role": "user", "content": waiting})
+            waiting = []
+    return placed

@@ -1,0 +1,151 @@
+"""Server-sent events, read as the standard and servers' real habits require."""
+
+import codecs
+import json
+import re
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import msgspec
+
+from lastword.core.errors import RequestError
+
+DONE = object()
+
+_decode = msgspec.json.Decoder().decode
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class EventReader:
+    """Bytes in, each event's JSON value (or `DONE`) out. A body that is one JSON value also reads."""
+
+    def __init__(self, limit: int) -> None:
+        self.mender = Mender()
+        self._limit = limit
+        self._line: list[bytes] = []
+        self._data: list[bytes] = []
+        self._size = 0
+        self._after_cr = self._is_error = self._framed = self._unframed = False
+
+    def feed(self, chunk: bytes) -> Iterator[Any]:
+        if self._after_cr:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        if b"\r" in chunk:
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        *lines, rest = chunk.split(b"\n")
+        for line in lines:
+            self._count(line)
+            if self._line:
+                self._line.append(line)
+                line, self._line = b"".join(self._line), []
+            if (value := self._take(line)) is not None:
+                yield value
+        if rest:
+            self._count(rest)
+            self._line.append(rest)
+
+    def close(self) -> Iterator[Any]:
+        """The last event often lacks its blank line."""
+        self._after_cr = False
+        yield from self.feed(b"\n")
+        self._unframed = False
+        yield from self.feed(b"\n")
+
+    def _count(self, data: bytes) -> None:
+        self._size += len(data)
+        if self._size > self._limit:
+            message = f"the upstream sent an event larger than the limit of {self._limit} bytes"
+            raise RequestError(message, status=502)
+
+    def _take(self, line: bytes) -> Any:
+        if not self._framed and (line := line.removeprefix(codecs.BOM_UTF8)).strip():
+            self._framed, self._unframed = True, line.lstrip().startswith(b"{")
+        if self._unframed:
+            self._data.append(line)
+        elif line.startswith(b"data:"):
+            data = line[5:].strip()
+            # An event's first line is nearly always whole. Some servers send no blank line after it.
+            if not self._data and (value := self._parse(data, maybe_partial=True)) is not None:
+                return value
+            self._data.append(data)
+        elif line.startswith(b"error:"):
+            return {"error": self._parse(line[6:])}
+        elif line.startswith(b"event:"):
+            self._is_error = line[6:].strip() == b"error"
+        elif not line:
+            data, self._data = b"\n".join(self._data), []
+            return self._parse(data)
+        if not self._data:
+            self._size = 0
+        return None
+
+    def _parse(self, data: bytes, *, maybe_partial: bool = False) -> Any:
+        if not data:
+            return None
+        if data == b"[DONE]":
+            return DONE
+        try:
+            value = self.mender.mend(_decode(data)) if self.mender.holding else _decode(data)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            try:  # Half a character, or a number such as -Infinity.
+                text = data.decode(errors="surrogateescape")
+                value = self.mender.mend(
+                    json.loads(text, parse_constant=lambda _: -9999.0, strict=False)
+                )
+            except (ValueError, RecursionError):
+                if maybe_partial:
+                    return None
+                if not self._is_error:
+                    raise RequestError(
+                        "the upstream sent an event that is not JSON", status=502
+                    ) from None
+                value = data.decode(errors="replace")
+        self._size = 0
+        if self._is_error and not (isinstance(value, dict) and value.get("error")):
+            return {"error": value}
+        return value
+
+
+class Mender:
+    """Rejoins a character whose halves came in different events, as surrogates or as raw bytes."""
+
+    def __init__(self) -> None:
+        self.holding: dict[tuple[Hashable, ...], str] = {}
+        """The unfinished end of each string, by its place in the event."""
+
+    def mend(self, value: Any, place: tuple[Hashable, ...] = ()) -> Any:
+        if isinstance(value, dict):
+            return {_whole(key): self.mend(item, (*place, key)) for key, item in value.items()}
+        if isinstance(value, list):
+            indexes = (item.get("index") if isinstance(item, dict) else None for item in value)
+            return [
+                self.mend(item, (*place, str(i or 0)))
+                for item, i in zip(value, indexes, strict=True)
+            ]
+        if not isinstance(value, str):
+            return value
+        if "logprobs" in place:
+            return _whole(value)
+        text = self.holding.pop(place, "") + value
+        if not _SURROGATE.search(text):
+            return text
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+        if "\ud800" <= text[-1] <= "\udbff":
+            text, self.holding[place] = text[:-1], text[-1]
+        data = re.sub("[\ud800-\udc7f\udd00-\udfff]", "\ufffd", text).encode(
+            errors="surrogateescape"
+        )
+        text, used = codecs.utf_8_decode(data, "replace", place in self.holding)
+        if used < len(data):
+            self.holding[place] = data[used:].decode(errors="surrogateescape")
+        return text
+
+    def unfinished_text(self, choice: int) -> bool:
+        """Whether a choice's answer stopped inside a character."""
+        places = [("choices", str(choice), "delta", "content"), ("choices", str(choice), "text")]
+        return any(self.holding.pop(place, None) for place in (*places, ("delta", "text")))
+
+
+def _whole(text: str) -> str:
+    return _SURROGATE.sub("\ufffd", text)

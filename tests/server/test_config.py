@@ -1,0 +1,89 @@
+import pytest
+from typer.testing import CliRunner
+
+from lastword.cli import app
+from tests.conftest import SMALL
+from tests.support.commands import served
+from tests.support.scripted import scripted
+from tests.support.serving import serving, user
+from tests.support.upstreams import chat_reply
+
+UP = '[models.big]\nupstream = "http://127.0.0.1:9/v1"\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("prot = 1", "`prot`"),
+        ("port = 'x'", "port"),
+        ("[models", "line 1"),
+        ("", "no model"),
+        ("[limits]\nn = 0", "limits.n"),
+        ("[cache]\nttl = 1", "cache: Object contains unknown field `ttl`"),
+        ("[models.a]\nthreads = 1", "models.a needs either"),
+        ("[models.a]\nsource = 'x'\nthreads = 0", "models.a.threads"),
+        ("[models.a]\nupstream = 'localhost:1'", "models.a.upstream"),
+        (UP + "protocl = 'chat'", "models.big: Object contains unknown field `protocl`"),
+        (UP + "protocol = 'grpc'", "models.big.protocol"),
+        (UP + "format = 'x'", "models.big.format"),
+        (UP + "api_key_env = 'NO_SUCH_KEY'", "models.big.api_key_env"),
+        ("host = '0.0.0.0'\n" + UP, "--api-key"),
+    ],
+)
+def test_a_mistake_is_reported_with_its_key(tmp_path, text, named):
+    (tmp_path / "c.toml").write_text(text + "\n")
+    outcome = CliRunner().invoke(app, ["serve", "--config", str(tmp_path / "c.toml")])
+    assert outcome.exit_code == 1 and named in outcome.output
+
+
+def test_a_file_from_windows_serves_local_and_upstream_models_and_flags_add_to_it(
+    tmp_path, upstream
+):
+    text = f'[models.small]\nsource = "{SMALL}"\n'
+    text += f'[models.big]\nupstream = ["{upstream(chat_reply("a")).url}"]\n'
+    (tmp_path / "c.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    with served("--config", tmp_path / "c.toml", "--api-key", "dummy", "--threads", 1) as server:
+        assert server.choice(model="big").message.content == "a"
+        assert (
+            "Paris"
+            in server.choice(
+                user("Capital of France?"), model="small", temperature=0
+            ).message.content
+        )
+        assert server.call("/v1/models")[0] == 401
+
+
+def test_keys_come_in_either_header():
+    with serving(scripted("a"), keys=["k1", "k2"]) as server:
+        tries = [
+            {},
+            {"x-api-key": "no"},
+            {"x-api-key": "k1"},
+            {"Authorization": "bearer k2", "x-api-key": "no"},
+        ]
+        assert [server.call("/v1/models", None, headers)[0] for headers in tries] == [
+            401,
+            401,
+            200,
+            200,
+        ]
+        assert server.call("/v1/messages", {})[1]["error"]["type"] == "authentication_error"
+        assert server.call("/ready")[0] == 200
+
+
+def test_without_a_key_other_web_origins_and_hosts_are_refused(saying):
+    server = saying("a")
+    tries = [
+        {"Origin": server.url},
+        {"Host": "localhost"},
+        {"Host": "[::1]:80"},
+        {"Origin": "https://a.example"},
+        {"Host": "a.example:80"},
+    ]
+    assert [server.call("/v1/models", None, headers)[0] for headers in tries] == [
+        200,
+        200,
+        200,
+        403,
+        403,
+    ]

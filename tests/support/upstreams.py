@@ -1,0 +1,117 @@
+"""A scripted upstream on a real socket, and the frames that upstreams send."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+
+def sse(*events):
+    return b"".join(
+        e if isinstance(e, bytes) else f"data: {json.dumps(e)}\n\n".encode() for e in events
+    )
+
+
+DONE = b"data: [DONE]\n\n"
+
+
+def delta(content=None, *, index=0, finish=None, choice=None, **fields):
+    body = fields if content is None else {"content": content, **fields}
+    return {"choices": [{"index": index, "delta": body, "finish_reason": finish, **(choice or {})}]}
+
+
+def call(arguments=None, name=None, **fields):
+    function = {
+        key: value for key, value in (("name", name), ("arguments", arguments)) if value is not None
+    }
+    return delta(tool_calls=[{**fields, "function": function}])
+
+
+def usage(completion=2, prompt=5, **more):
+    return {
+        "choices": [],
+        "usage": {"prompt_tokens": prompt, "completion_tokens": completion, **more},
+    }
+
+
+def chat_reply(*texts, finish="stop"):
+    return [*map(delta, texts), delta(finish=finish), usage(len(texts)), DONE]
+
+
+def block(index, start, *deltas):
+    events = [{"type": "content_block_delta", "index": index, "delta": each} for each in deltas]
+    opening = {"type": "content_block_start", "index": index, "content_block": start}
+    return [opening, *events, {"type": "content_block_stop", "index": index}]
+
+
+def text_block(index, *texts):
+    return block(
+        index, {"type": "text", "text": ""}, *({"type": "text_delta", "text": t} for t in texts)
+    )
+
+
+def message_reply(*events, reason="end_turn", sequence=None, **counts):
+    return [
+        {
+            "type": "message_start",
+            "message": {"usage": {"input_tokens": 5, "output_tokens": 1, **counts}},
+        },
+        {"type": "ping"},
+        *events,
+        {
+            "type": "message_delta",
+            "delta": {"stop_reason": reason, "stop_sequence": sequence},
+            "usage": {"output_tokens": 2},
+        },
+        {"type": "message_stop"},
+    ]
+
+
+class Scripted:
+    """Sends `reply`: events, bytes, seconds to wait, or `BREAK`. Or it calls `reply` for a response."""
+
+    BREAK = object()
+
+    def __init__(self, reply):
+        self.reply = reply
+        self.requests = []
+        self.open = self.written = 0
+
+    @asynccontextmanager
+    async def listening(self):
+        app = web.Application()
+        app.router.add_route("*", "/{path:.*}", self._answer)
+        runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        self.url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
+        yield self
+        await runner.cleanup()
+
+    @property
+    def body(self):
+        return self.requests[-1][1]
+
+    async def _answer(self, request):
+        self.requests.append(
+            (request.headers, await request.json() if request.body_exists else None)
+        )
+        if callable(self.reply):
+            return self.reply()
+        self.open += 1
+        try:
+            response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+            await response.prepare(request)
+            for item in self.reply:
+                if item is self.BREAK:
+                    request.transport.abort()
+                    break
+                if isinstance(item, int | float):
+                    await asyncio.sleep(item)
+                else:
+                    await response.write(data := sse(item))
+                    self.written += len(data)
+            return response
+        finally:
+            self.open -= 1
