@@ -2,9 +2,14 @@
 
 import argparse
 import asyncio
+import io
 import json
+import random
+import secrets
+import string
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
@@ -13,16 +18,31 @@ import aiohttp
 import uvloop
 
 from benchmarks.harness import LASTWORD, print_row, started
+from benchmarks.workloads import PROSE
 
 PEERS = [sys.executable, "-m", "benchmarks.peers"]
 STOPS = ["\nUser:", "The end", "</answer>"]
 CHUNKS = 150
+KEY = f"sk-{secrets.token_hex(32)}"
+HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
+_RNG = random.Random(0)
+WORDS = ["".join(_RNG.choices(string.ascii_lowercase, k=_RNG.randint(6, 10))) for _ in range(1000)]
 CONFIG = """
 [models.m]
 upstream = "{url}/v1"
 [models.messages]
 upstream = "{url}/v1"
 protocol = "messages"
+[models.guarded]
+upstream = "{url}/v1"
+detectors = {{ input = ["personal", "words"], output = ["personal", "words"] }}
+[detectors.personal]
+kind = "pii"
+action = "redact"
+[detectors.words]
+kind = "words"
+action = "block"
+words = {words}
 """
 
 
@@ -38,12 +58,12 @@ def body_for(protocol, model, tokens, stream, turns=1):
 
 async def cpu_for(server, protocol, body, clients, each):
     """Microseconds of the server's CPU for each request."""
-    data, headers = json.dumps(body), {"Content-Type": "application/json"}
+    data = json.dumps(body)
 
     async def client(session):
         for _ in range(each):
             async with session.post(
-                f"{server.url}/v1/{protocol}", data=data, headers=headers
+                f"{server.url}/v1/{protocol}", data=data, headers=HEADERS
             ) as response:
                 assert b"ferry" in await response.read() and response.status == 200
 
@@ -80,6 +100,34 @@ def measure(
     }
 
 
+async def scan(server, size):
+    """Seconds to answer a prompt of this size, and the longest that another request waited meanwhile."""
+    messages = [{"role": "user", "content": (PROSE * (size // len(PROSE) + 1))[:size]}]
+    body = json.dumps({"model": "guarded", "messages": messages, "max_tokens": 1}).encode()
+    async with aiohttp.ClientSession() as session:
+        began, longest = time.perf_counter(), 0
+        url = f"{server.url}/v1/chat/completions"
+        reply = asyncio.ensure_future(session.post(url, data=io.BytesIO(body), headers=HEADERS))
+        while not reply.done():
+            asked = time.perf_counter()
+            await (await session.get(f"{server.url}/health")).read()
+            longest = max(longest, time.perf_counter() - asked)
+        assert reply.result().status == 200
+        return f"{time.perf_counter() - began:.2f} s, others wait at most {longest * 1000:.0f} ms"
+
+
+def guardrails(ours, rounds):
+    print("\nWith pii and 1,000 words. Target: at most twice the CPU for a chunk.\n")
+    runs = [
+        [measure({"": ours}, 1, model=m, kinds=["chunk"])[""][0] for m in ("m", "guarded")]
+        for _ in range(rounds)
+    ]
+    plain, guarded = (median(map(int, column)) for column in zip(*runs, strict=True))
+    print(f"A chunk: {guarded} µs, against {plain} µs without.")
+    for size in (100_000, 1_000_000, 10_000_000):
+        print(f"A prompt of {size:,} characters: {uvloop.run(scan(ours, size))}")
+
+
 def litellm(stack, program, url, folder):
     params = {"model": "openai/m", "api_base": f"{url}/v1", "api_key": "dummy"}
     (folder / "litellm.yaml").write_text(
@@ -90,7 +138,9 @@ def litellm(stack, program, url, folder):
         "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
     }
     command = [program, "--config", folder / "litellm.yaml"]
-    return stack.enter_context(started(command, "/health/liveliness", **offline))
+    return stack.enter_context(
+        started(command, "/health/liveliness", LITELLM_MASTER_KEY=KEY, **offline)
+    )
 
 
 def main():
@@ -102,7 +152,7 @@ def main():
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         url = stack.enter_context(started(PEERS)).url
-        (folder / "lastword.toml").write_text(CONFIG.format(url=url))
+        (folder / "lastword.toml").write_text(CONFIG.format(url=url, words=json.dumps(WORDS)))
         ours = stack.enter_context(started([*LASTWORD, "--config", folder / "lastword.toml"]))
         servers = {
             "lastword": ours,
@@ -120,6 +170,7 @@ def main():
                 f"{servers[name].peak_mb():.0f}",
                 f"{servers[name].seconds_to_ready:.2f}",
             )
+        guardrails(ours, options.rounds)
         if options.brief:
             return
         print()

@@ -6,6 +6,7 @@ from hypothesis import settings
 from lastword.core.limits import Limits
 from lastword.engine.loading import load
 from lastword.settings import DEFAULT_MODEL, EngineSettings
+from tests.support.detectors import DetectorServer
 from tests.support.scripted import scripted
 from tests.support.serving import in_thread, serving
 from tests.support.upstreams import Scripted
@@ -63,3 +64,8 @@ def gateway(stack, upstream):
         return server
 
     return start
+
+
+@pytest.fixture
+def detector(stack):
+    return lambda **options: stack.enter_context(in_thread(DetectorServer(**options).listening()))

@@ -1,13 +1,15 @@
 """What the server and the library need from anything that answers requests."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
-from typing import Protocol, TypeAlias
+from contextlib import aclosing, suppress
+from typing import Protocol, TypeAlias, TypeVar
 
 from lastword.core.events import Event
 from lastword.core.fold import Fold, Result
 from lastword.core.request import Request
 
+T = TypeVar("T")
 Stream: TypeAlias = AsyncGenerator[list[Event], None]
 """Events, in the batches that they became ready in.
 
@@ -29,6 +31,17 @@ class Backend(Protocol):
         """All that the reply depends on, as JSON-able data, and as little else as possible."""
 
     async def close(self) -> None: ...
+
+
+def putter(batches: "asyncio.Queue[T]") -> Callable[[T], None]:
+    """A way for any thread to put into a queue of the running loop."""
+    loop = asyncio.get_running_loop()
+
+    def put(item: T) -> None:
+        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+            loop.call_soon_threadsafe(batches.put_nowait, item)
+
+    return put
 
 
 async def collect(request: Request, stream: Stream) -> Result:

@@ -12,6 +12,7 @@ from lastword.core.fold import Choice, Fold, Result
 from lastword.core.limits import Limits
 from lastword.core.request import Request
 from lastword.protocols import chat, completions
+from lastword.protocols.detections import with_detectors
 
 Input: TypeAlias = str | Sequence[int] | Sequence[Any]
 """Text or token ids to continue, or Chat messages to answer."""
@@ -37,7 +38,10 @@ class Call:
         else:
             named = {"name": "answer", "schema": _schema_of(self._type)}
             body["response_format"] = {"type": "json_schema", "json_schema": named}
-        self.request = msgspec.structs.replace(_read(prompt, body), token_ids=True, stream=True)
+        request = with_detectors(_read(prompt, body))
+        self.request = msgspec.structs.replace(request, token_ids=True, stream=True)
+        if on_token:  # Then ids are not merely nice to have, and a guard that hides must refuse.
+            request.origin.body["return_token_ids"] = True
         limits.check(self.request)
         self.fold = Fold(self.request.choices)
         self._on_text, self._on_token = on_text, on_token
@@ -76,7 +80,10 @@ def _schema_of(kind: Any) -> Json:
 def _read(prompt: Input, options: Json) -> Request:
     raw = isinstance(prompt, str) or all(isinstance(item, int) for item in prompt)
     wire = completions.CompletionRequest if raw else chat.ChatRequest
-    for name in options.keys() - wire.__struct_fields__ | options.keys() & {"prompt", "messages"}:
+    for name in options.keys() - {*wire.__struct_fields__, "detectors"} | options.keys() & {
+        "prompt",
+        "messages",
+    }:
         raise RequestError(f"{name} is not an option for {'text' if raw else 'messages'}", name)
     try:
         given = {**options, "prompt" if raw else "messages": prompt}

@@ -69,6 +69,9 @@ def serve(
         str | None, _option("upstream-key-env", "The variable that holds the upstream's key.")
     ] = None,
     config: Annotated[Path | None, _option("config", "A TOML file. Flags add to it.")] = None,
+    orchestrator_config: Annotated[
+        Path | None, _option("orchestrator-config", "An FMS Guardrails Orchestrator's config.yaml.")
+    ] = None,
     host: Annotated[str | None, _option("host", "The address to listen on.", "127.0.0.1")] = None,
     port: Annotated[int | None, _option("port", "0 picks a free one.", "8000")] = None,
     api_key: Annotated[
@@ -93,6 +96,7 @@ def serve(
     ] = None,
 ) -> None:
     """Serve models over HTTP: run here, or in front of other servers."""
+    from lastword.protocols.codec import checked, overlay
     from lastword.server import config as configs
     from lastword.server.running import run
 
@@ -110,10 +114,14 @@ def serve(
     )
     with _reported():
         table = (configs.read_file(config) if config else {}) | _given(host=host, port=port)
+        if orchestrator_config:
+            from lastword.server.orchestrator_config import read_orchestrator_file
+
+            table = overlay(read_orchestrator_file(orchestrator_config), table)
         if cache:
             table.setdefault("cache", {})
-        models = dict(configs.checked(table, configs.Config).models)
-        if model or not (upstream or config):
+        models = dict(checked(table, configs.Config).models)
+        if model or not (upstream or config or orchestrator_config):
             models[model or DEFAULT_MODEL] = _given(source=model or DEFAULT_MODEL, format=format_)
         if upstream:
             models[configs.ANY_NAME] = _given(
@@ -122,7 +130,7 @@ def serve(
         table["models"] = {
             name: each | engine if "source" in each else each for name, each in models.items()
         }
-        run(configs.checked(table, configs.Config), api_key or [], no_auth=no_auth)
+        run(checked(table, configs.Config), api_key or [], no_auth=no_auth)
 
 
 @app.command()

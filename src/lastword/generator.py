@@ -4,14 +4,14 @@ import asyncio
 import queue
 import threading
 import weakref
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import aclosing, closing
 from os import PathLike
 from typing import Any, Self
 
 import msgspec
 
-from lastword.backend import Backend, Stream, collect
+from lastword.backend import Backend, Stream, collect, putter
 from lastword.call import Call, Input, OnText, OnToken
 from lastword.core.errors import LastwordError, ModelError
 from lastword.core.events import End, Event, Json, Usage
@@ -19,7 +19,7 @@ from lastword.core.fold import Result
 from lastword.core.limits import Limits
 from lastword.core.request import Request
 from lastword.journal import journaled
-from lastword.settings import DEFAULT_MODEL, EngineSettings
+from lastword.settings import DEFAULT_MODEL, EngineSettings, Policy
 
 _MANY_AT_ONCE = 256
 
@@ -36,9 +36,16 @@ class Generator:
         model: str | PathLike[str] | Backend = DEFAULT_MODEL,
         *,
         limits: Limits | None = None,
+        detectors: Mapping[str, Json] | None = None,
         **settings: Any,
     ) -> None:
-        """`model` is a Hugging Face id or a folder. `settings` are those of `EngineSettings`."""
+        """`model` is a Hugging Face id or a folder. `settings` are those of `EngineSettings`.
+
+        `detectors` defines some by id, as the config file does, for calls to ask for.
+        """
+        from lastword.guard.catalog import Catalog
+
+        self._catalog = Catalog(detectors or {})
         self._limits = limits or Limits()
         if isinstance(model, str | PathLike):
             model = _load(model, settings, self._limits)
@@ -46,7 +53,7 @@ class Generator:
         self._loop = asyncio.new_event_loop()
         thread = threading.Thread(target=self._loop.run_forever, name="lastword-calls", daemon=True)
         thread.start()
-        self._close = weakref.finalize(self, _shut_down, self._backend, self._loop, thread)
+        self._close = weakref.finalize(self, _shut_down, [model, self._catalog], self._loop, thread)
         self._close.atexit = False
 
     def close(self) -> None:
@@ -83,7 +90,7 @@ class Generator:
         self, prompt: Input, *, on_text: OnText = None, on_token: OnToken = None, **options: Any
     ) -> Result:
         call = Call(prompt, options, self._limits, on_text, on_token)
-        async with aclosing(self._stream(call.request)) as batches:
+        async with aclosing(self._abatches(call.request)) as batches:
             async for batch in batches:
                 call.add(batch)
         return call.finish(call.fold.result())
@@ -123,33 +130,50 @@ class Generator:
 
     async def astream(self, prompt: Input, **options: Any) -> AsyncIterator[Event]:
         shown = _Shown()
-        async with aclosing(self._stream(Call(prompt, options, self._limits).request)) as batches:
+        async with aclosing(self._abatches(Call(prompt, options, self._limits).request)) as batches:
             async for batch in batches:
                 for event in shown.of(batch):
                     yield event
         yield shown.usage
 
     def _stream(self, request: Request) -> Stream:
-        return journaled(request, self._backend.generate(request))
+        from lastword.guard.guarded import guard
+
+        backend = guard(self._backend, self._catalog, Policy(), request)
+        return journaled(request, backend.generate(request))
 
     def _submit(self, work: Callable[[], Coroutine[Any, Any, None]]) -> Any:
         if not self._close.alive:
             raise LastwordError("this Generator is closed")
         return asyncio.run_coroutine_threadsafe(work(), self._loop)
 
-    def _batches(self, request: Request) -> Any:
-        """The one asynchronous path, run on the generator's own loop for a synchronous caller."""
-        batches: queue.SimpleQueue[list[Event] | None] = queue.SimpleQueue()
+    def _start(self, request: Request, put: Callable[[list[Event] | None], object]) -> Any:
+        """Every call takes the one path, on the generator's own loop. None is put last."""
 
         async def pump() -> None:
             async with aclosing(self._stream(request)) as stream:
                 async for batch in stream:
-                    batches.put(batch)
+                    put(batch)
 
         future = self._submit(pump)
-        future.add_done_callback(lambda _: batches.put(None))
+        future.add_done_callback(lambda _: put(None))
+        return future
+
+    def _batches(self, request: Request) -> Any:
+        batches: queue.SimpleQueue[list[Event] | None] = queue.SimpleQueue()
+        future = self._start(request, batches.put)
         try:
             yield from iter(batches.get, None)
+            future.result()
+        finally:
+            future.cancel()
+
+    async def _abatches(self, request: Request) -> Stream:
+        batches: asyncio.Queue[list[Event] | None] = asyncio.Queue()
+        future = self._start(request, putter(batches))
+        try:
+            while (batch := await batches.get()) is not None:
+                yield batch
             future.result()
         finally:
             future.cancel()
@@ -165,9 +189,10 @@ def _load(source: Any, settings: Json, limits: Limits) -> Backend:
     return load(str(source), checked, limits)
 
 
-def _shut_down(backend: Backend, loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
+def _shut_down(parts: list[Any], loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
     async def drain() -> None:
-        await backend.close()
+        for part in parts:
+            await part.close()
         if others := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(others)
         await loop.shutdown_default_executor()

@@ -1,8 +1,11 @@
 """How a model is run or reached. The same names serve the library, the flags and the config file."""
 
+import os
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+
+from lastword.core.errors import LastwordError
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 
@@ -29,6 +32,22 @@ Seconds = Annotated[float, Meta(gt=0)]
 Url = Annotated[str, Meta(pattern=r"^https?://[^/\s]+\S*$")]
 
 
+class Tls(Struct, frozen=True, forbid_unknown_fields=True):
+    """For connections that we make. Without it, the system's roots are trusted."""
+
+    ca_path: str | None = None
+    cert_path: str | None = None
+    key_path: str | None = None
+    insecure: bool = False
+
+
+class Policy(Struct, frozen=True, forbid_unknown_fields=True):
+    """Detectors that run on every request to a model."""
+
+    input: tuple[str, ...] = ()
+    output: tuple[str, ...] = ()
+
+
 class UpstreamSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     upstream: Url | Annotated[list[Url], Meta(min_length=1)]
     """A base URL that ends in /v1, or one for each replica."""
@@ -36,6 +55,10 @@ class UpstreamSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     model: str | None = None
     """The upstream's name for the model, if it is not ours."""
     api_key_env: str | None = None
+    tls: Tls | None = None
+    health_url: Url | None = None
+    """Where `/health` is, if not at the base URL's root."""
+    detectors: Policy = Policy()
     format: str | None = None
     """Only for an upstream that leaves markers in its text."""
     reasoning_starts_open: bool = False
@@ -51,3 +74,9 @@ class UpstreamSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     @property
     def urls(self) -> list[str]:
         return [self.upstream] if isinstance(self.upstream, str) else self.upstream
+
+
+def secret(variable: str | None, key: str) -> str | None:
+    if variable and not os.environ.get(variable, "").strip():
+        raise LastwordError(f"in the settings, {key} names {variable}, which is not set")
+    return os.environ[variable].strip() if variable else None

@@ -15,10 +15,12 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from lastword.protocols.codec import checked
 from lastword.server.app import make_app
-from lastword.server.config import Config, checked
+from lastword.server.config import Config
 from lastword.server.models import Models
 from lastword.server.running import listening
+from lastword.settings import Policy
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -55,11 +57,15 @@ def in_thread(enter):
 
 
 @contextmanager
-def serving(backend=None, keys=(), **config):
+def serving(backend=None, keys=(), policy=None, **config):
     """Serves a backend, some by name, or else the config's own models."""
     config = checked(config, Config)
     backends = backend if isinstance(backend, dict) else {"model": backend}
-    models = Models(backends) if backend else Models.configured(config)
+    models = (
+        Models(backends, dict.fromkeys(backends, checked(policy or {}, Policy)))
+        if backend
+        else Models.configured(config)
+    )
     with in_thread(listening(make_app(models, config, keys), models, "127.0.0.1", 0)) as url:
         server = Server(url, backend)
         server.models = models

@@ -20,6 +20,7 @@ class RequestError(LastwordError):
         status: int = 400,
         code: str | None = None,
         retry_after: str | None = None,
+        downstream: bool = False,
     ) -> None:
         super().__init__(message)
         self.message = message
@@ -27,3 +28,5 @@ class RequestError(LastwordError):
         self.status = status
         self.code = code
         self.retry_after = retry_after
+        self.downstream = downstream
+        """The status is an upstream's or a detector's, not our own verdict on the request."""

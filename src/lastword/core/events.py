@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from lastword.core.errors import RequestError
 
@@ -53,6 +54,8 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     upstream_reason: str | None = None
     inferred: bool = False
     usage_estimated: bool = False
+    unchecked: tuple[str, ...] = ()
+    """Detectors that failed, and that the operator has set to fail open."""
 
 
 class _Event(Struct, frozen=True, tag=True):
@@ -142,6 +145,38 @@ class Extra(_Event, frozen=True):
     fields: Json
 
 
+class Detection(Struct, frozen=True, omit_defaults=True):
+    """Offsets are code points in the field's whole text, before any redaction. A verdict has none."""
+
+    detection: str
+    detection_type: str
+    score: float
+    start: int | None = None
+    end: int | None = None
+    text: str | None = None
+    evidence: Any = None
+    metadata: Json | None = None
+    detector_id: str = ""
+    field: str | None = None
+    """None for a message's own text."""
+    call_index: int | None = None
+
+    def moved(self, by: int) -> "Detection":
+        if self.start is None or self.end is None:
+            return self
+        return replace(self, start=self.start + by, end=self.end + by)
+
+
+class Detections(_Event, frozen=True):
+    """What was found in the text that follows; or in the input, if it has a `message_index`."""
+
+    choice: int
+    results: tuple[Detection, ...]
+    message_index: int | None = None
+    base: int | None = None
+    """Where that text starts. None if the results are about a whole text that has already left."""
+
+
 class End(_Event, frozen=True):
     choice: int
     ending: Ending
@@ -149,6 +184,6 @@ class End(_Event, frozen=True):
 
 
 Content: TypeAlias = (
-    Reasoning | Seal | Text | Refusal | CallStart | CallArguments | Logprobs | Extra
+    Reasoning | Seal | Text | Refusal | CallStart | CallArguments | Logprobs | Extra | Detections
 )
 Event: TypeAlias = Content | Token | End | Usage

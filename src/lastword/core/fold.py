@@ -13,6 +13,8 @@ from lastword.core.events import (
     CallStart,
     Cause,
     Content,
+    Detection,
+    Detections,
     End,
     Ending,
     Event,
@@ -40,6 +42,18 @@ class Choice:
     """The content in order, with neighbouring pieces joined."""
     parsed: Any = None
     """In the library: the answer as the requested type, if the answer was finished."""
+
+    @property
+    def detections(self) -> list[Detection]:
+        return self._found(in_input=False)
+
+    @property
+    def input_detections(self) -> list[Detection]:
+        return self._found(in_input=True)
+
+    def _found(self, *, in_input: bool) -> list[Detection]:
+        events = (event for event in self.events if isinstance(event, Detections))
+        return [d for e in events if (e.message_index is not None) == in_input for d in e.results]
 
 
 @dataclass(frozen=True, kw_only=True)

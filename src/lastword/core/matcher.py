@@ -11,12 +11,18 @@ class Matcher:
     more has come. So each position is ruled out only once.
     """
 
-    def __init__(self, needles: Sequence[str]) -> None:
-        self._by_initial: dict[str, list[str]] = {}
-        for needle in filter(None, needles):
-            self._by_initial.setdefault(needle[0], []).append(needle)
-        initials = "".join(map(re.escape, self._by_initial))
-        self._initials = re.compile(f"[{initials}]" if initials else r"(?!)")
+    def __init__(self, needles: Sequence[str], where: str = "") -> None:
+        """`where` is a lookaround that must hold at a match's start."""
+        needles = list(filter(None, needles))
+        self._width = min([3, *map(len, needles)])
+        self._by_head: dict[str, list[str]] = {}
+        for needle in needles:  # Also under each shorter head, for the last characters of a text.
+            for size in range(1, self._width + 1):
+                self._by_head.setdefault(needle[:size], []).append(needle)
+        initials = "".join(re.escape(head) for head in self._by_head if len(head) == 1)
+        self._starts = re.compile(
+            f"(?=[{initials}])(?:{where})" if where else f"[{initials}]" if initials else "(?!)"
+        )
 
     def find(
         self, text: str, start: int = 0, *, final: bool = False, floor: int = 0
@@ -27,9 +33,9 @@ class Matcher:
         will come. Matches that end at or before `floor` do not count.
         """
         size = len(text)
-        while initial := self._initials.search(text, start):
+        while start < size and (initial := self._starts.search(text, start)):
             at = initial.start()
-            for needle in self._by_initial[text[at]]:
+            for needle in self._by_head.get(text[at : at + self._width], ()):
                 end = at + len(needle)
                 if end <= size:
                     if end > floor and text.startswith(needle, at):

@@ -115,6 +115,18 @@ class Origin(Struct, frozen=True):
     protocol: str = ""
     body: Json = {}
     headers: dict[str, str] = {}
+    """The protocol's own."""
+    passed: dict[str, str] = {}
+    """Headers that the operator has chosen to pass to upstreams and detectors."""
+
+
+class Detectors(Struct, frozen=True):
+    """The caller's detectors by id, with their parameters."""
+
+    input: dict[str, Json] = {}
+    output: dict[str, Json] = {}
+    input_halts: bool = False
+    """Even a report on the input keeps it from the model."""
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -162,6 +174,9 @@ class Request(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None
     """How many alternatives each entry lists; None for no entries."""
     echo: bool = False
+    detectors: Detectors = Detectors()
+    dropped: set[int] = set()
+    """Choices that nobody wants any more. A later stage adds to this while the backend runs."""
     caller: str = ""
     """Who asked. Nothing cached for one caller is used for another."""
     foreign: tuple[str, ...] = ()

@@ -8,7 +8,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from lastword.backend import Stream
+from lastword.backend import Stream, putter
 from lastword.core.errors import RequestError
 from lastword.core.events import End, Event
 from lastword.core.request import Origin, Prompt, Request, Sampling
@@ -65,16 +65,10 @@ class LocalModel:
         if len(self._in_flight) >= self._capacity:
             message = f"too many requests are waiting; the limit is {self._capacity} in all"
             raise RequestError(message, status=429, retry_after="1")
-        loop = asyncio.get_running_loop()
         batches: asyncio.Queue[list[Event]] = asyncio.Queue()
-
-        def deliver(batch: list[Event]) -> None:
-            with contextlib.suppress(RuntimeError):  # The caller's loop has closed.
-                loop.call_soon_threadsafe(batches.put_nowait, batch)
-
         self._in_flight.add(batches)
         try:
-            job = await asyncio.to_thread(self._prepare, request, deliver)
+            job = await asyncio.to_thread(self._prepare, request, putter(batches))
             with contextlib.ExitStack() as stack:
                 stack.callback(self.engine.cancel, job)
                 first: list[Event] = [job.usage]

@@ -79,6 +79,9 @@ class Engine:
         return sequence
 
     def _step(self) -> None:
+        for sequence in self.scheduler.running:
+            if sequence.choice in sequence.job.request.dropped:
+                self._advance(sequence, sequence.drop)
         self.scheduler.sweep()
         if step := self.scheduler.schedule(self._price.of_a_row):
             self._forward(step)

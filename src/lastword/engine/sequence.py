@@ -19,7 +19,7 @@ class Sequence:
     def __init__(self, job: Job, choice: int, context: int, *, speculation: bool) -> None:
         request = job.request
         which, member = divmod(choice, request.n)
-        self.job = job
+        self.job, self.choice = job, choice
         self.tokens = list(job.prompts[which])
         self.prompt_length = len(self.tokens)
         self.computed = 0
@@ -96,11 +96,14 @@ class Sequence:
             ):
                 self.computed += 1
 
+    def drop(self) -> None:
+        self._turn.end(Cause.CANCELLED)
+
     def fail(self, error: RequestError) -> None:
         self._turn.end(Cause.ERROR, error=error)
 
     def _begin_reply(self) -> None:
-        choice = self._turn.turn.choice
+        choice = self.choice
         if self._prompt_scores is not None:
             self.job.out.append(Logprobs(choice, tuple(self._prompt_scores)))
             self._prompt_scores = None

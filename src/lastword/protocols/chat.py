@@ -184,6 +184,16 @@ def call_body(call_id: str, name: str, arguments: str) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def message_body(message: Message) -> Json:
+    """Its text, without any attachments."""
+    body: Json = {"role": message.role, "content": message.text}
+    if message.role == "tool":
+        body["tool_call_id"] = message.call_id
+    if message.calls:
+        body["tool_calls"] = [call_body(c.id, c.name, c.arguments) for c in message.calls]
+    return body | _reasoning_body(message.reasoning) if message.reasoning else body
+
+
 def _reasoning_body(text: str) -> Json:
     return {"reasoning_content": text, "reasoning": text}  # Clients are split between the names.
 

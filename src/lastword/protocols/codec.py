@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Protocol, TypeVar
 import msgspec
 from msgspec import Meta
 
-from lastword.core.errors import RequestError
+from lastword.core.errors import LastwordError, RequestError
 from lastword.core.events import Event, Json
 from lastword.core.fold import Result
 from lastword.core.request import Request
@@ -43,15 +43,15 @@ class Codec:
     writer: Callable[[Request], Writer]
     reply: Callable[[Request, Result], Json]
     error: Callable[[RequestError], Json]
-    streamed_refusals: tuple[str, ...] = ()
-    """Error codes that this protocol's clients look for inside a stream, not as an HTTP error."""
+    refuses_in_stream: Callable[[RequestError], bool] = lambda _: False
+    """Whether this protocol's clients look for an error inside the stream, not in the HTTP status."""
 
 
 def decode_body(data: bytes) -> Json:
     try:
         return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=Json)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise RequestError(f"the body is not a JSON object: {error}") from None
+        raise RequestError(f"the body is not a JSON object: {error}", code="invalid_json") from None
 
 
 def convert(value: Any, kind: type[T], param: str = "") -> T:
@@ -64,6 +64,14 @@ def convert(value: Any, kind: type[T], param: str = "") -> T:
         missing = re.search(r"missing required field `(\w+)`", problem)
         name = re.split(r"[.\[]", path)[0] or (missing and missing[1])
         raise RequestError(f"{path}: {problem}" if path else problem, name) from None
+
+
+def checked(value: Any, kind: type[T], key: str = "") -> T:
+    """The same for an operator's settings."""
+    try:
+        return convert(value, kind, key)
+    except RequestError as error:
+        raise LastwordError(f"in the settings, {error.message}") from None
 
 
 def stops(value: str | list[str] | None) -> tuple[str, ...]:

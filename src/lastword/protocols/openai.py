@@ -12,6 +12,7 @@ from lastword.core.errors import RequestError
 from lastword.core.events import (
     CallStart,
     Cause,
+    Detections,
     End,
     Ending,
     Event,
@@ -33,6 +34,7 @@ from lastword.protocols.codec import (
     overlay,
     stops,
 )
+from lastword.protocols.detections import reply_fields
 
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 FAMILY = "openai"
@@ -223,11 +225,19 @@ def whole_reply(head: Json, result: Result, bodies: Iterable[Json]) -> Json:
         | {"index": index, **body, **finish_fields(choice.ending, called=bool(choice.tool_calls))}
         for index, (choice, body) in enumerate(zip(result.choices, bodies, strict=True))
     ]
-    return extras(result, "reply") | head | {"choices": choices, "usage": usage_body(result.usage)}
+    found = reply_fields(event for choice in result.choices for event in choice.events)
+    return (
+        extras(result, "reply")
+        | head
+        | found
+        | {"choices": choices, "usage": usage_body(result.usage)}
+    )
 
 
 class ChunkWriter(ABC):
     """The order of a stream: for each choice its text and then its finish; usage; `[DONE]`."""
+
+    _empty_detections = False
 
     def __init__(self, request: Request, head: Json) -> None:
         self._request = request
@@ -235,6 +245,8 @@ class ChunkWriter(ABC):
         self._usage = Usage()
         self._logprobs: dict[int, list[TokenLogprob]] = {}
         self._called: set[int] = set()
+        self._detections: list[Detections] = []
+        self._last_detections: list[Detections] = []
         self._opened = self._failed = False
 
     @abstractmethod
@@ -265,9 +277,11 @@ class ChunkWriter(ABC):
                     frames += [self._chunk(i, opening) for i in range(self._request.choices)]
             if isinstance(event, Logprobs):
                 self._logprobs.setdefault(event.choice, []).extend(event.entries)
+            elif isinstance(event, Detections):
+                self._note(event)
             elif isinstance(event, End) and event.error:
                 self._failed = True
-                frames.append(frame(error_body(event.error)))
+                frames.append(self._error(event.error))
             elif isinstance(event, End):
                 finish = finish_fields(event.ending, called=event.choice in self._called)
                 frames.append(self._chunk(event.choice, self._empty() | finish))
@@ -283,18 +297,33 @@ class ChunkWriter(ABC):
         return b"".join(frames)
 
     def close(self) -> bytes:
-        if self._failed or not self._request.final_usage:
-            return DONE
-        return frame(self._head | {"choices": [], "usage": usage_body(self._usage)}) + DONE
+        last = reply_fields(self._last_detections, keep_empty=True)
+        if self._request.final_usage:
+            last["usage"] = usage_body(self._usage)
+        return (
+            frame(self._head | {"choices": [], **last}) + DONE
+            if last and not self._failed
+            else DONE
+        )
 
     def keep_alive(self) -> bytes:
         return b": keep-alive\n\n"
+
+    def _note(self, event: Detections) -> None:
+        """They go out with the next chunk."""
+        self._detections.append(event)
+
+    def _error(self, error: RequestError) -> bytes:
+        return frame(error_body(error))
 
     def _chunk(self, index: int, body: Json) -> bytes:
         entries = self._logprobs.pop(index, None)
         logprobs = self._logprobs_body(index, entries) if entries else None
         choice = {"index": index, "logprobs": logprobs, "finish_reason": None, **body}
         chunk = {**self._head, "choices": (choice,)}
+        if self._detections:
+            chunk |= reply_fields(self._detections, keep_empty=self._empty_detections)
+            self._detections.clear()
         if self._request.running_usage:
             chunk["usage"] = usage_body(self._usage)
         return frame(chunk)

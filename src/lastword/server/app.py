@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime
 from functools import partial
+from importlib.metadata import version
 
 from aiohttp import web
 from msgspec.structs import replace
@@ -12,14 +13,18 @@ from msgspec.structs import replace
 from lastword.backend import Backend
 from lastword.core.events import Json
 from lastword.core.request import Request
+from lastword.guard.catalog import Catalog
+from lastword.guard.guarded import guard
 from lastword.journal import journaled
-from lastword.protocols import chat, completions, messages, responses
+from lastword.protocols import chat, completions, messages, orchestrator, responses
 from lastword.protocols.codec import Codec
+from lastword.protocols.detections import with_detectors
 from lastword.protocols.messages.reading import read as read_messages
 from lastword.server import exchange
 from lastword.server.access import Access
 from lastword.server.caching import cached
 from lastword.server.config import Config, Retention
+from lastword.server.detection import DetectionRoutes, require_type
 from lastword.server.exchange import CALLER, json_response, read_json
 from lastword.server.history import History
 from lastword.server.models import Models
@@ -33,8 +38,17 @@ _CODECS = {
     "/v1/completions": completions.CODEC,
     "/v1/messages": messages.CODEC,
     "/v1/responses": responses.CODEC,
+    "/api/v2/chat/completions-detection": orchestrator.CHAT,
+    "/api/v2/text/completions-detection": orchestrator.COMPLETIONS,
 }
-_PASSED_HEADERS = ("anthropic-version", "anthropic-beta")
+_PROTOCOL_HEADERS = ("anthropic-version", "anthropic-beta")
+_FORWARDED_TOKEN = "x-forwarded-access-token"
+
+
+def _headers(http: web.Request, names: Sequence[str]) -> dict[str, str]:
+    return {
+        name.lower(): ",".join(http.headers.getall(name)) for name in names if name in http.headers
+    }
 
 
 class _Routes:
@@ -45,27 +59,42 @@ class _Routes:
             return MemoryStore(retention.seconds, retention.mib << 20)
 
         self._models = models
-        self._limits = config.limits
+        self._config = config
+        self.catalog = Catalog(config.detectors)
+        for name, policy in models.policies.items():
+            self.catalog.check_policy(policy, f"models.{name}.detectors")
         self._cache = store(config.cache) if config.cache else None
         self._history = History(store(config.responses))
+        self._version = version("lastword")
         self._started = int(time.time())
 
     async def close(self, _: web.Application) -> None:
         for store in filter(None, (self._cache, self._history.store)):
             await store.close()
+        await self.catalog.close()
+
+    def passed_headers(self, http: web.Request) -> dict[str, str]:
+        passed = _headers(http, self._config.passthrough_headers)
+        if self._config.rewrite_forwarded_access_header and _FORWARDED_TOKEN in passed:
+            passed["authorization"] = f"Bearer {passed.pop(_FORWARDED_TOKEN)}"
+        return passed
 
     async def _address(self, http: web.Request, request: Request) -> tuple[Request, Backend]:
-        self._limits.check(request)
+        """The request as its backend gets it, and that backend within its guard."""
+        self._config.limits.check(request)
+        policy = self._models.policies[self._models.entry(request.model)]
         name, backend = await self._models.find(request.model)
-        headers = {
-            key: ",".join(http.headers.getall(key))
-            for key in _PASSED_HEADERS
-            if key in http.headers
-        }
-        origin = replace(request.origin, headers=headers)
-        return replace(request, model=name, caller=http[CALLER], origin=origin), backend
+        origin = replace(
+            request.origin,
+            headers=_headers(http, _PROTOCOL_HEADERS),
+            passed=self.passed_headers(http),
+        )
+        request = replace(with_detectors(request), model=name, caller=http[CALLER], origin=origin)
+        return request, guard(backend, self.catalog, policy, request)
 
     async def generate(self, codec: Codec, http: web.Request) -> web.StreamResponse:
+        if http.path.startswith("/api/"):
+            require_type(http, "application/json")
         body, stored = await read_json(http), codec is responses.CODEC
         if stored:
             body = await self._history.expand(body, http[CALLER])
@@ -111,7 +140,7 @@ class _Routes:
         return json_response(self._card(*await self._models.find(http.match_info["name"])))
 
     async def health(self, _: web.Request) -> web.Response:
-        return json_response({"status": "alive"})
+        return json_response({"status": "alive", "lastword": self._version})
 
     async def ready(self, _: web.Request) -> web.Response:
         ready = self._models.ready
@@ -123,6 +152,9 @@ def _error_response(http: web.Request, failure: Exception) -> web.Response:
     headers = exchange.id_headers(secrets.token_hex(12))
     if error.retry_after:
         headers["Retry-After"] = error.retry_after
+    if http.path.startswith("/api/"):
+        body = orchestrator.error_body(error)
+        return json_response(body, body["code"], headers)
     anthropic = http.path.startswith("/v1/messages")
     return json_response(
         (messages if anthropic else chat).CODEC.error(error), error.status, headers
@@ -156,6 +188,7 @@ def make_app(
             web.post("/tokenize", tokens.tokenize),
             web.post("/detokenize", tokens.detokenize),
             web.get("/tokenizer_info", tokens.info),
+            *DetectionRoutes(routes.catalog, models, routes.passed_headers).routes(),
             web.get("/health", routes.health),
             web.get("/ready", routes.ready),
         ]

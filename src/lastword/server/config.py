@@ -1,26 +1,25 @@
 """The config file. Any mistake in it, an unknown key included, is reported with its key."""
 
-import os
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from lastword.core.errors import LastwordError, RequestError
+from lastword.core.errors import LastwordError
 from lastword.core.events import Json
 from lastword.core.limits import Limits
 from lastword.formats.records import FORMATS
-from lastword.protocols.codec import convert
-from lastword.settings import EngineSettings, Positive, Seconds, UpstreamSettings
+from lastword.protocols.codec import checked
+from lastword.settings import EngineSettings, Policy, Positive, Seconds, UpstreamSettings
 
-T = TypeVar("T")
 ANY_NAME = "*"
 """The model that takes every name which no other has, and passes the name on."""
 
 
 class LocalSettings(EngineSettings, frozen=True, kw_only=True, forbid_unknown_fields=True):
     source: str
+    detectors: Policy = Policy()
 
 
 class Retention(Struct, frozen=True, forbid_unknown_fields=True):
@@ -37,17 +36,13 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     limits: Limits = Limits()
     cache: Retention | None = None
     responses: Retention = Retention()
+    passthrough_headers: tuple[str, ...] = ()
+    rewrite_forwarded_access_header: bool = False
     models: dict[str, Json] = {}
+    detectors: dict[str, Json] = {}
 
     def model_settings(self) -> dict[str, LocalSettings | UpstreamSettings]:
         return {name: _model(name, table) for name, table in self.models.items()}
-
-
-def checked(value: Any, kind: type[T], key: str = "") -> T:
-    try:
-        return convert(value, kind, key)
-    except RequestError as error:
-        raise LastwordError(f"in the settings, {error.message}") from None
 
 
 def _model(name: str, table: Json) -> LocalSettings | UpstreamSettings:
@@ -69,9 +64,3 @@ def read_file(path: Path) -> Json:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
         raise LastwordError(f"cannot read {path}: {error}") from None
-
-
-def secret(variable: str | None, key: str) -> str | None:
-    if variable and not os.environ.get(variable, "").strip():
-        raise LastwordError(f"in the settings, {key} names {variable}, which is not set")
-    return os.environ[variable].strip() if variable else None

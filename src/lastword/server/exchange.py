@@ -92,7 +92,7 @@ async def _relay(
         raise
     except Exception as failure:
         error = as_request_error(failure)
-        if not opened and error.code not in codec.streamed_refusals:
+        if not opened and not codec.refuses_in_stream(error):
             raise error from None
         last = writer.write([End(0, Ending(Cause.ERROR), error)])
     finally:

@@ -6,7 +6,8 @@ from functools import partial
 
 from lastword.backend import Backend
 from lastword.core.errors import RequestError
-from lastword.server.config import ANY_NAME, Config, LocalSettings, secret
+from lastword.server.config import ANY_NAME, Config, LocalSettings
+from lastword.settings import Policy, secret
 from lastword.upstream.client import Upstream
 
 Source = Backend | Callable[[], Backend]
@@ -16,34 +17,35 @@ Source = Backend | Callable[[], Backend]
 class Models:
     """A request for a model that is still loading waits for it."""
 
-    def __init__(self, sources: Mapping[str, Source]) -> None:
+    def __init__(self, sources: Mapping[str, Source], policies: Mapping[str, Policy]) -> None:
+        self.policies = policies
         self.names = list(sources)
         self.loaders = {name: source for name, source in sources.items() if callable(source)}
-        self._backends = {name: source for name, source in sources.items() if not callable(source)}
+        self.backends = {name: source for name, source in sources.items() if not callable(source)}
         self._loaded = {name: asyncio.Event() for name in self.loaders}
 
     @classmethod
     def configured(cls, config: Config) -> "Models":
         sources: dict[str, Source] = {}
-        for name, settings in config.model_settings().items():
+        for name, settings in (listed := config.model_settings()).items():
             if isinstance(settings, LocalSettings):
                 sources[name] = partial(_load, settings, config)
             else:
                 key = secret(settings.api_key_env, f"models.{name}.api_key_env")
                 sources[name] = Upstream(settings, key, config.limits)
-        return cls(sources)
+        return cls(sources, {name: settings.detectors for name, settings in listed.items()})
 
     def provide(self, name: str, backend: Backend) -> None:
-        self._backends[name] = backend
+        self.backends[name] = backend
         self._loaded[name].set()
 
     @property
     def ready(self) -> bool:
-        return all(name in self._backends and self._backends[name].ready for name in self.names)
+        return all(name in self.backends and self.backends[name].ready for name in self.names)
 
     async def listed(self) -> dict[str, Backend | None]:
-        listed = {name: self._backends.get(name) for name in self.names if name != ANY_NAME}
-        if isinstance(passing := self._backends.get(ANY_NAME), Upstream):
+        listed = {name: self.backends.get(name) for name in self.names if name != ANY_NAME}
+        if isinstance(passing := self.backends.get(ANY_NAME), Upstream):
             return dict.fromkeys(await passing.model_names(), passing) | listed
         return listed
 
@@ -63,12 +65,12 @@ class Models:
     async def find(self, name: str) -> tuple[str, Backend]:
         """The name that a reply carries, and the backend."""
         entry = self.entry(name)
-        if entry not in self._backends:
+        if entry not in self.backends:
             await self._loaded[entry].wait()
-        return name if entry == ANY_NAME else entry, self._backends[entry]
+        return name if entry == ANY_NAME else entry, self.backends[entry]
 
     async def close(self) -> None:
-        for backend in self._backends.values():
+        for backend in self.backends.values():
             await backend.close()
 
 

@@ -16,8 +16,9 @@ from lastword.backend import Backend
 from lastword.core.errors import LastwordError
 from lastword.server.access import is_loopback
 from lastword.server.app import make_app
-from lastword.server.config import Config, secret
+from lastword.server.config import Config
 from lastword.server.models import Models
+from lastword.settings import secret
 
 DRAIN_SECONDS = 10.0
 
@@ -49,7 +50,7 @@ def run(config: Config, keys: Sequence[str], *, no_auth: bool) -> None:
     keys = [key.strip() for key in (*keys, *listed) if key.strip()]
     if not (keys or no_auth or is_loopback(config.host)):
         raise LastwordError(f"anyone could reach {config.host}: give --api-key, or else --no-auth")
-    if not config.models:
+    if not (config.models or config.detectors):
         raise LastwordError(
             "there is no model to serve: name one, an --upstream, or some in the config"
         )

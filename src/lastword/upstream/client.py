@@ -17,6 +17,7 @@ from lastword.core.limits import Limits
 from lastword.core.request import Request
 from lastword.core.split import Layout
 from lastword.formats.records import format_named
+from lastword.network import Client, read_at_most
 from lastword.protocols.codec import encode
 from lastword.settings import UpstreamSettings
 from lastword.upstream import errors, messages_reply, messages_request, openai_reply, openai_request
@@ -54,16 +55,22 @@ class Upstream:
         self._limits = limits
         self._dialect = _DIALECTS[settings.protocol]
         self._format = format_named(settings.format) if settings.format else None
-        self._session: aiohttp.ClientSession | None = None
+        self._client = Client(settings.connect_seconds, settings.silence_seconds, settings.tls)
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
+        await self._client.close()
+
+    async def health(self) -> Json:
+        """That of its best replica."""
+        urls = [self._settings.health_url or r.url.removesuffix("/v1") for r in self.replicas.all]
+        results = await asyncio.gather(*map(self._client.health, urls))
+        return min(results, key=lambda result: result["status"] != "HEALTHY")
 
     def fingerprint(self, request: Request) -> Any:
         body = self._body(request)
         body["messages"] = [sorted(message.items()) for message in body.get("messages", ())]
-        own = (request.text_stops, request.include_stop, self._dialect.headers(request, None))
+        headers = request.origin.passed | self._dialect.headers(request, None)
+        own = (request.text_stops, request.include_stop, headers)
         return self._settings, sorted(body.items()), own
 
     def reading(self, request: Request) -> Reading:
@@ -143,7 +150,7 @@ class Upstream:
         async with self._post(replica, path, request, data) as response:
             try:
                 return msgspec.json.decode(
-                    await _read(response, self._limits.upstream_event_bytes), type=Json
+                    await read_at_most(response, self._limits.upstream_event_bytes), type=Json
                 )
             except msgspec.DecodeError:
                 raise RequestError(f"the upstream's {path} is not JSON", status=502) from None
@@ -153,35 +160,19 @@ class Upstream:
         self, replica: Replica, path: str, request: Request | None, data: bytes | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A GET if there is no data. Leaving before the body's end closes the connection."""
-        headers = {"Content-Type": "application/json", **self._dialect.headers(request, self._key)}
-        options: Json = {"data": data, "headers": headers, "allow_redirects": False}
-        send = self._connect().post if data else self._connect().get
+        own = {"content-type": "application/json", **self._dialect.headers(request, self._key)}
+        headers = request.origin.passed | own if request else own
         try:
-            try:
-                response = await send(replica.url + path, **options)
-            except aiohttp.ServerDisconnectedError:  # It had closed an idle connection.
-                response = await send(replica.url + path, **options)
+            response = await self._client.send(replica.url + path, headers, data)
             async with response:
                 if response.status != 200:
-                    body = await _read(response, _BODY_LIMIT)
+                    body = await read_at_most(response, _BODY_LIMIT)
                     raise errors.from_body(
                         response.status, body, response.headers.get("Retry-After")
                     )
                 yield response
         except (aiohttp.ClientError, TimeoutError) as failure:
             raise _explain(failure) from failure
-
-    def _connect(self) -> aiohttp.ClientSession:
-        if self._session is None:
-            settings = self._settings
-            self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
-                timeout=aiohttp.ClientTimeout(
-                    sock_connect=settings.connect_seconds, sock_read=settings.silence_seconds
-                ),
-                cookie_jar=aiohttp.DummyCookieJar(),
-            )
-        return self._session
 
 
 def _explain(failure: Exception) -> RequestError:
@@ -213,10 +204,3 @@ async def _first_batch(response: aiohttp.ClientResponse, reading: Reading) -> li
             raise first.error
         if first:
             return events
-
-
-async def _read(response: aiohttp.ClientResponse, limit: int) -> bytes:
-    data = bytearray()
-    while len(data) < limit and (chunk := await response.content.readany()):
-        data += chunk
-    return bytes(data)

@@ -40,5 +40,6 @@ def from_value(body: Any) -> RequestError:
         text,
         param if isinstance(param, str) else None,
         status=status,
+        downstream=True,
         code=code if isinstance(code, str) else None,
     )

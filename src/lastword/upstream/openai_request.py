@@ -4,7 +4,7 @@ import msgspec
 
 from lastword.core.events import Json
 from lastword.core.request import Attachment, Message, Request, Tool, ToolChoice
-from lastword.protocols.chat import call_body
+from lastword.protocols.chat import message_body
 from lastword.settings import UpstreamSettings
 from lastword.upstream.dialect import image_url, present, refuse, without
 
@@ -14,7 +14,7 @@ def path(request: Request) -> str:
 
 
 def headers(_: Request | None, key: str | None) -> dict[str, str]:
-    return {"Authorization": f"Bearer {key}"} if key else {}
+    return {"authorization": f"Bearer {key}"} if key else {}
 
 
 def streaming(request: Request) -> Json:
@@ -86,17 +86,10 @@ def _entry(message: Message) -> Json:
             return {"type": "text", "text": item}
         return {"type": "image_url", "image_url": {"url": image_url(item, "Chat")}}
 
-    entry: Json = {"role": message.role, "content": message.text}
     images = [part(item) for item in message.parts if isinstance(item, Attachment)]
     if message.role == "tool":
-        entry |= {"tool_call_id": message.call_id, "images": images}
-    elif images:
-        entry["content"] = list(map(part, message.parts))
-    if message.calls:
-        entry["tool_calls"] = [call_body(c.id, c.name, c.arguments) for c in message.calls]
-    if message.reasoning:
-        entry |= dict.fromkeys(("reasoning_content", "reasoning"), message.reasoning)
-    return entry
+        return message_body(message) | {"images": images}
+    return message_body(message) | ({"content": list(map(part, message.parts))} if images else {})
 
 
 def _images_after_results(entries: list[Json]) -> list[Json]:

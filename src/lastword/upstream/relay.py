@@ -4,6 +4,7 @@ import msgspec
 from msgspec.structs import replace
 
 from lastword.core.errors import RequestError
+from lastword.core.estimates import estimate_usage
 from lastword.core.events import (
     Cause,
     End,
@@ -137,23 +138,11 @@ class Relay:
         return ending
 
     def _final_usage(self, *, complete: bool) -> tuple[Usage, bool]:
-        """Most servers send a token in each delta; none has tokens that average eight characters."""
         strands, usage = self._strands, self.usage or Usage()
         deltas = sum(strand.deltas for strand in strands)
         counted = self.usage is not None and (complete or usage.completion_tokens >= deltas)
         if not counted:
-            guess = max(
-                deltas, sum(strand.size for strand in strands) // 8, usage.completion_tokens
-            )
-            prompt = usage.prompt_tokens or estimate_prompt(self._request)
-            usage = replace(usage, prompt_tokens=prompt, completion_tokens=guess)
+            usage = estimate_usage(self._request, usage, deltas, sum(s.size for s in strands))
         if not usage.reasoning_tokens and (thought := sum(s.reasoning_deltas for s in strands)):
             usage = replace(usage, reasoning_tokens=usage.completion_tokens * thought // deltas)
         return usage, not counted
-
-
-def estimate_prompt(request: Request) -> int:
-    texts = [m.text + "".join(call.arguments for call in m.calls) for m in request.messages]
-    size = sum(map(len, texts)) + sum(len(str(tool.declaration())) for tool in request.tools)
-    size += sum(len(prompt) * (1 if isinstance(prompt, str) else 4) for prompt in request.prompts)
-    return size // 4 + 4 * len(texts) + 1

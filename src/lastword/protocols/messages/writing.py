@@ -7,6 +7,7 @@ from lastword.core.events import (
     CallArguments,
     CallStart,
     Cause,
+    Detections,
     End,
     Ending,
     Event,
@@ -21,6 +22,7 @@ from lastword.core.events import (
 from lastword.core.fold import Result
 from lastword.core.request import Request, ToolCall
 from lastword.protocols.codec import frame, overlay
+from lastword.protocols.detections import reply_fields
 from lastword.protocols.messages.reading import NAME
 
 UNSIGNED = "unsigned"
@@ -87,6 +89,7 @@ class Writer:
         self._usage = Usage()
         self._extras: Json = {}
         self._stop: Json = {}
+        self._detections: list[Detections] = []
         self._frames: list[bytes] = []
         self._block: Json | None = None
         self._pieces: list[str] = []
@@ -96,6 +99,7 @@ class Writer:
     def message(self) -> Json:
         return {
             **self._extras,
+            **reply_fields(self._detections),
             "id": f"msg_{self._request.id}",
             "type": "message",
             "role": "assistant",
@@ -117,7 +121,12 @@ class Writer:
     def close(self) -> bytes:
         if not self._failed:
             delta = self._extras | self._stop
-            self._send("message_delta", delta=delta, usage=_usage_body(self._usage))
+            self._send(
+                "message_delta",
+                delta=delta,
+                usage=_usage_body(self._usage),
+                **reply_fields(self._detections),
+            )
             self._send("message_stop")
         return self._drain()
 
@@ -156,6 +165,8 @@ class Writer:
                 self._open({"type": "tool_use", "id": event.id, "name": event.name, "input": {}})
             case CallArguments():
                 self._grow(event.text, type="input_json_delta", partial_json=event.text)
+            case Detections():
+                self._detections.append(event)
             case Extra() if event.protocol == NAME:
                 self._extra(event)
             case End(error=RequestError() as error):

@@ -5,4 +5,6 @@ from lastword.protocols.openai import error_body
 from lastword.protocols.responses.reading import read
 from lastword.protocols.responses.writing import Writer, reply
 
-CODEC = Codec(read, Writer, reply, error_body, streamed_refusals=("context_length_exceeded",))
+CODEC = Codec(
+    read, Writer, reply, error_body, lambda error: error.code == "context_length_exceeded"
+)

@@ -10,6 +10,7 @@ from lastword.core.events import (
     CallArguments,
     CallStart,
     Cause,
+    Detections,
     End,
     Event,
     Json,
@@ -24,6 +25,7 @@ from lastword.core.fold import Result
 from lastword.core.request import Request
 from lastword.protocols.chat import logprobs_body
 from lastword.protocols.codec import frame
+from lastword.protocols.detections import reply_fields
 from lastword.protocols.responses import items
 from lastword.protocols.responses.reading import offered_tools
 
@@ -73,6 +75,7 @@ class Writer:
         self._open: items.Item | None = None
         self._logprobs: list[Json] = []
         self._frames: list[bytes] = []
+        self._detections: list[Detections] = []
         self._sent = 0
         self._unenforced: tuple[str, ...] = ()
 
@@ -89,6 +92,7 @@ class Writer:
                 for key, default in _ECHOED.items()
             },
             **self._state,
+            **reply_fields(self._detections),
             "output": [] if running else [item.body for item in self._items],
             "usage": None if running else _usage_body(self._usage),
         }
@@ -131,6 +135,9 @@ class Writer:
     def _write(self, event: Event) -> None:
         if isinstance(event, Logprobs):
             self._logprobs += logprobs_body(list(event.entries))
+            return
+        if isinstance(event, Detections):
+            self._detections.append(event)
             return
         logprobs, self._logprobs = self._logprobs, []
         match event:

@@ -1,0 +1,22 @@
+"""Token counts for when an upstream's own count is lost."""
+
+from msgspec.structs import replace
+
+from lastword.core.events import Usage
+from lastword.core.request import Request
+
+
+def estimate_usage(request: Request, known: Usage | None, deltas: int, size: int) -> Usage:
+    """Most servers send a token in each delta; none has tokens that average eight characters."""
+    known = known or Usage()
+    completion = max(deltas, size // 8, known.completion_tokens)
+    return replace(
+        known, prompt_tokens=known.prompt_tokens or _prompt(request), completion_tokens=completion
+    )
+
+
+def _prompt(request: Request) -> int:
+    texts = [m.text + "".join(call.arguments for call in m.calls) for m in request.messages]
+    size = sum(map(len, texts)) + sum(len(str(tool.declaration())) for tool in request.tools)
+    size += sum(len(prompt) * (1 if isinstance(prompt, str) else 4) for prompt in request.prompts)
+    return size // 4 + 4 * len(texts) + 1

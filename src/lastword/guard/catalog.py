@@ -1,0 +1,136 @@
+"""The detectors that exist, and the ones that a request and its model's policy call for."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, assert_never
+
+from lastword.core.errors import LastwordError, RequestError
+from lastword.core.events import Json
+from lastword.guard import builtin
+from lastword.guard.detector import Detector
+from lastword.guard.patterns import Family, OperatorPattern, PatternScanner, WholeScanner
+from lastword.guard.remote import Remote
+from lastword.guard.settings import (
+    ACTIONS,
+    DetectorSettings,
+    ModelSettings,
+    PiiSettings,
+    RegexSettings,
+    RemoteSettings,
+    SecretsSettings,
+    WordsSettings,
+)
+from lastword.guard.words import WordList, WordScanner
+from lastword.protocols.codec import checked
+from lastword.settings import Policy
+
+_ALWAYS: Json = {"pii": {"kind": "pii"}, "secrets": {"kind": "secrets"}}
+
+
+class Catalog:
+    def __init__(self, tables: Mapping[str, Json]) -> None:
+        kind: Any = DetectorSettings
+        self.settings = {
+            n: checked(t, kind, f"detectors.{n}") for n, t in {**_ALWAYS, **tables}.items()
+        }
+        self.detectors = {name: _build(name, settings) for name, settings in self.settings.items()}
+
+    async def close(self) -> None:
+        for detector in self.detectors.values():
+            if detector.service:
+                await detector.service.close()
+
+    def check_policy(self, policy: Policy, key: str) -> None:
+        for side in ("input", "output"):
+            try:
+                self.choose(getattr(policy, side), {}, ON_V1[side])
+            except RequestError as error:
+                raise LastwordError(f"in the settings, {key}.{side}: {error.message}") from None
+
+    def choose(
+        self, enforced: Sequence[str], asked: Mapping[str, Json], types: Sequence[str]
+    ) -> list[tuple[Detector, Json]]:
+        """Each detector as it is to run, with its parameters.
+
+        A caller can only tighten an enforced one, and none of their other parameters reach it.
+        """
+        chosen = []
+        for name in dict.fromkeys([*enforced, *asked]):
+            if name not in self.detectors:
+                message = (
+                    f"there is no detector {name[:80]!r}; these exist: {', '.join(self.detectors)}"
+                )
+                raise RequestError(message, "detectors", code="unknown_detector")
+            detector, params = self.detectors[name], dict(asked.get(name, {}))
+            if detector.type not in types:
+                raise RequestError(
+                    f"{name} is a {detector.type} detector, which cannot run here", "detectors"
+                )
+            threshold, action = params.pop("threshold", None), params.pop("action", None)
+            if not isinstance(threshold, int | float | None) or action not in (*ACTIONS, None):
+                message = (
+                    f"{name} needs a number as threshold, and one of {', '.join(ACTIONS)} as action"
+                )
+                raise RequestError(message, "detectors")
+            threshold = detector.threshold if threshold is None else threshold
+            action = action or detector.action
+            if name in enforced:
+                threshold, params = min(threshold, detector.threshold), {}
+                action = max(action, detector.action, key=ACTIONS.index)
+            if params and not detector.service:
+                raise RequestError(f"{name} has no parameter {min(params)[:80]!r}", "detectors")
+            chosen.append((replace(detector, threshold=threshold, action=action), params))
+        return chosen
+
+
+ON_V1 = {
+    "input": ("text_contents", "text_chat"),
+    "output": ("text_contents", "text_chat", "text_generation"),
+}
+"""The types of detector that can run on each side of a generation."""
+
+
+def _build(name: str, settings: DetectorSettings) -> Detector:
+    make = partial(Detector, id=name, action=settings.action, threshold=settings.threshold)
+    if isinstance(settings, ModelSettings | RemoteSettings):
+        make = partial(
+            make,
+            chunker=settings.chunker,
+            max_chunk=settings.max_chunk,
+            timeout_seconds=settings.timeout_seconds,
+            fail_open=settings.fail_open,
+        )
+    match settings:
+        case WordsSettings():
+            return make(scanner=partial(WordScanner, WordList(settings.words)))
+        case PiiSettings():
+            return make(scanner=partial(PatternScanner, builtin.pii(settings.entities)))
+        case SecretsSettings():
+            return make(scanner=partial(PatternScanner, builtin.SECRETS))
+        case RegexSettings():
+            return _regex(
+                make, settings, OperatorPattern(settings.pattern, f"detectors.{name}.pattern")
+            )
+        case ModelSettings():
+            from lastword.guard.classifier import Classifier
+
+            return make(judge=Classifier(settings).judge, concurrency=1)
+        case RemoteSettings():
+            remote = Remote(name, settings)
+            chunker = settings.chunker if settings.type == "text_contents" else "whole"
+            made = make(judge=remote.judge, service=remote, type=settings.type)
+            return replace(made, chunker=chunker, concurrency=settings.concurrency)
+        case _:
+            assert_never(settings)
+
+
+def _regex(
+    make: "partial[Detector]", settings: RegexSettings, pattern: OperatorPattern
+) -> Detector:
+    if settings.chunker:
+        return make(judge=pattern.judge, chunker=settings.chunker, max_chunk=settings.max_chunk)
+    if not (longest := settings.max_match):
+        return make(scanner=partial(WholeScanner, pattern), chunker="whole")
+    family = Family("regex", [pattern], lambda text: len(text) - longest)
+    return make(scanner=partial(PatternScanner, family))

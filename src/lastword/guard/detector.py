@@ -1,0 +1,59 @@
+"""The two ways to look at text: scan it as it arrives, or judge it a chunk at a time."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from lastword.core.events import Detection, Json
+from lastword.guard.settings import Action, ChunkerName, DetectorType
+
+
+class Scanner(Protocol):
+    """Offsets count from the start of all that it has been given."""
+
+    @property
+    def settled(self) -> int:
+        """Everything that starts before this has been reported."""
+
+    def push(self, text: str) -> list[Detection]: ...
+
+    def close(self, *, cut: bool) -> list[Detection]:
+        """`cut` says that a stop or the limit ended the text."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a detector may need besides the text."""
+
+    params: Json = field(default_factory=dict)
+    headers: dict[str, str] = field(default_factory=dict)
+    fields: Callable[[str, str], Json] | None = None
+    """For a detector type and a text, the body that such a detector is sent."""
+
+
+Judge = Callable[[Sequence[str], Context], Awaitable[list[list[Detection]]]]
+"""A list for each text, with offsets within it. A verdict on a whole text has none."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Detector:
+    """Has a `scanner`, or else a `judge`."""
+
+    id: str
+    action: Action
+    threshold: float
+    type: DetectorType = "text_contents"
+    scanner: Callable[[], Scanner] | None = None
+    judge: Judge | None = None
+    chunker: ChunkerName | None = None
+    """`whole` also marks a scanner that can say nothing before the end."""
+    max_chunk: int = 1000
+    concurrency: int = 4
+    timeout_seconds: float = 30
+    fail_open: bool = False
+    service: Any = None
+    """A remote detector's client, which has `health` and `close`."""
+
+
+def found(label: str, kind: str, start: int, end: int, text: str, score: float = 1.0) -> Detection:
+    return Detection(label, kind, score, start, end, text)

@@ -1,0 +1,84 @@
+"""Words and phrases, in any letter case and any Unicode spelling."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import lru_cache
+
+from lastword.core.events import Detection
+from lastword.core.matcher import Matcher
+from lastword.guard.detector import found
+
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1100-\u11ff\u1780-\u17ff"
+_UNSPACED += "\u2e80-\ua4cf\uf900-\ufaff\U00020000-\U0003ffff"
+"""Scripts in which a word need not have a space, or anything else, at its edges."""
+_LETTER = rf"[^\W_{_UNSPACED}]"
+_MARKS = "[\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0903\u093a-\u094f\u3099\u309a]"
+_IN_WORD = re.compile(f"{_LETTER}|{_MARKS}")
+_MARK = re.compile(_MARKS)
+_SPACES = str.maketrans("\t\n\r\f\v", "     ")
+
+
+@lru_cache(maxsize=1 << 16)
+def _fold(character: str) -> str:
+    if unicodedata.category(character) == "Cf":  # Invisible, such as a zero-width space.
+        return ""
+    plain = unicodedata.normalize("NFKD", character).casefold()
+    return " " if character.isspace() else unicodedata.normalize("NFKD", plain)
+
+
+def _folded(text: str) -> tuple[str, Sequence[int]]:
+    """The text for comparing, and for each of its characters and its end, where that came from."""
+    if text.isascii():
+        return text.lower().translate(_SPACES), range(len(text) + 1)
+    pieces = list(map(_fold, text))
+    return "".join(pieces), [*(i for i, piece in enumerate(pieces) for _ in piece), len(text)]
+
+
+class WordList:
+    def __init__(self, words: Sequence[str]) -> None:
+        folded = {_folded(" ".join(word.split()))[0] for word in words} - {""} or {"\ufffe"}
+        edge = rf"(?<!{_LETTER})(?<!{_MARKS})|(?!{_LETTER})"
+        self.matcher = Matcher(sorted(folded, key=len, reverse=True), where=edge)
+        self.shorter = {
+            word: [word[:size] for size in range(len(word), 0, -1) if word[:size] in folded]
+            for word in folded
+        }
+
+
+class WordScanner:
+    """Holds back only the start of a listed word."""
+
+    def __init__(self, words: WordList) -> None:
+        self.settled = 0
+        self._words = words
+        self._held = ""
+        self._before = " "
+        """The folded character before what is held."""
+
+    def push(self, text: str) -> list[Detection]:
+        return self._scan(self._held + text, final=False)
+
+    def close(self, *, cut: bool) -> list[Detection]:
+        return self._scan(self._held, final=True)
+
+    def _scan(self, raw: str, *, final: bool) -> list[Detection]:
+        text, sources = _folded(raw)
+        text, hits, at = self._before + text, [], 1
+        while True:
+            at, longest = self._words.matcher.find(text, at, final=final)
+            if longest is None or (at + len(longest) == len(text) and not final):
+                break
+            for word in self._words.shorter[longest]:
+                after = text[at + len(word) : at + len(word) + 1]
+                if not (_IN_WORD if _IN_WORD.match(word[-1]) else _MARK).match(after):
+                    hits.append((sources[at - 1], sources[at + len(word) - 2] + 1))
+                    break
+            at += 1
+        keep, base = sources[at - 1], self.settled
+        while (
+            at > 1 and sources[at - 2] == keep
+        ):  # A character that folds to several is held whole.
+            at -= 1
+        self._before, self._held, self.settled = text[at - 1], raw[keep:], base + keep
+        return [found("word", "words", base + a, base + b, raw[a:b]) for a, b in hits if a < keep]

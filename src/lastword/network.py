@@ -1,0 +1,74 @@
+"""The HTTP client for upstreams and remote detectors."""
+
+import asyncio
+import ssl
+
+import aiohttp
+
+from lastword.core.errors import LastwordError
+from lastword.core.events import Json
+from lastword.settings import Tls
+
+
+class Client:
+    """It keeps no cookies and follows no redirects. All its calls must be on one event loop."""
+
+    def __init__(self, connect_seconds: float, silence_seconds: float, tls: Tls | None) -> None:
+        self._timeout = aiohttp.ClientTimeout(
+            sock_connect=connect_seconds, sock_read=silence_seconds
+        )
+        self._tls = _context(tls) if tls else True
+        self._session: aiohttp.ClientSession | None = None
+
+    async def send(
+        self, url: str, headers: dict[str, str], data: bytes | None
+    ) -> aiohttp.ClientResponse:
+        """A POST, or a GET if there is no data."""
+        if self._session is None:
+            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4, ssl=self._tls)
+            jar = aiohttp.DummyCookieJar()
+            self._session = aiohttp.ClientSession(
+                connector=connector, timeout=self._timeout, cookie_jar=jar
+            )
+        send = self._session.post if data else self._session.get
+        try:
+            return await send(url, data=data, headers=headers, allow_redirects=False)
+        except aiohttp.ServerDisconnectedError:  # It had closed an idle connection.
+            return await send(url, data=data, headers=headers, allow_redirects=False)
+
+    async def health(self, root: str) -> Json:
+        try:
+            async with (
+                asyncio.timeout(5),
+                await self.send(f"{root.rstrip('/')}/health", {}, None) as response,
+            ):
+                status = response.status
+        except (aiohttp.ClientError, TimeoutError):
+            return {"status": "UNKNOWN", "code": 500, "reason": "unreachable"}
+        if status == 200:
+            return {"status": "HEALTHY"}
+        return {"status": "UNHEALTHY" if status >= 500 else "UNKNOWN", "code": status}
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+
+async def read_at_most(response: aiohttp.ClientResponse, limit: int) -> bytes:
+    data = bytearray()
+    while len(data) < limit and (chunk := await response.content.readany()):
+        data += chunk
+    return bytes(data)
+
+
+def _context(tls: Tls) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=tls.ca_path)
+        if tls.cert_path and tls.key_path:
+            context.load_cert_chain(tls.cert_path, tls.key_path)
+    except OSError as error:
+        files = ", ".join(filter(None, (tls.ca_path, tls.cert_path, tls.key_path)))
+        raise LastwordError(f"cannot load the TLS files {files}: {error}") from None
+    if tls.insecure:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
