@@ -5,8 +5,8 @@ Every product multiplies *rows* by a *panel* of 32 columns, 32 inputs (a *group*
     row group     32 integers, a float32 scale, an int32 offset
     panel group   for each 4 bytes of a row group, those inputs of all 32 columns; then 32 scales
 
-Weights and activations are 8-bit. Attention is 16-bit: a block of keys is a panel whose columns
-are positions, and a block of values is one panel group for each 32 dimensions of a head.
+Everything is 8-bit but keys and queries, whose outliers need 16. A block of keys is a panel whose
+columns are positions, and a block of values is one panel group for each 32 dimensions of a head.
 """
 
 from enum import IntEnum
@@ -46,8 +46,10 @@ class Encoding(NamedTuple):
 WEIGHTS = Encoding("weights", 1, 2)
 """Stored plus 128, since x86 multiplies unsigned by signed bytes. A row's offset undoes that."""
 KEYS = Encoding("keys", 2, 4)
-VALUES = Encoding("values", 2, 0)
-"""A position's scale is folded into its attention weight, so value columns have none."""
+VALUES = Encoding("values", 1, 0)
+"""Signed, since their rows, the attention weights, are never negative. A position's scale is folded
+into its weight, so columns have none. Their groups lie in different blocks, so a tile is given a
+list of addresses in place of a panel."""
 
 BYTE_LIMIT = 127
 SHORT_LIMIT = 8191
@@ -66,7 +68,7 @@ def head_bytes(head_size: int) -> int:
 
 def scratch_bytes(head_size: int, rows: int) -> int:
     """What one thread needs for attention, or for a gated product of `rows` rows."""
-    attention = QUERIES * 4 * (2 * SPAN + head_size + 2 * LANES)
+    attention = (QUERIES + 1) * 4 * (2 * SPAN + 2 * head_size + 2 * LANES)
     return max(attention, rows * 2 * COLUMNS * 4)
 
 
@@ -107,3 +109,6 @@ PLAN = _record(
 A row has an entry in `positions`, and the address of its int32 block table in `tables`.
 `bundles` holds a (first query, count) pair for each attention task of one KV head.
 """
+
+EPOCH, ROWS, WANTED_ROWS, BUNDLES, WANTED_BUNDLES = range(5)
+"""The words at `epoch_at`, which describe the current step."""

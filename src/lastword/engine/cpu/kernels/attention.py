@@ -11,7 +11,7 @@ from lastword.engine.cpu.kernels.language import (
     Plan,
     external,
     floats,
-    int16s,
+    int8s,
     int32s,
     int64s,
     kernel,
@@ -29,30 +29,36 @@ from lastword.engine.cpu.kernels.vectors import (
     exp2,
     keep_first,
     largest,
+    largest_of_eight,
     load,
     magnitude,
     maximum,
+    prefetch,
     splat,
     store,
-    store_shorts,
+    store_bytes,
     total,
 )
 from lastword.engine.cpu.layout import (
     BLOCK,
+    BYTE_LIMIT,
     COLUMNS,
     GROUP,
     KEYS,
     LANES,
     LINE,
     QUERIES,
-    SHORT_LIMIT,
+    ROWS,
     SPAN,
     VALUES,
 )
 
 KEY_GROUP = KEYS.panel_group
 VALUE_GROUP = VALUES.panel_group
-SCORE_ROW = SPAN * 4
+SCORE_ROW = (SPAN + 2 * LANES) * 4
+"""A span's scores, then each block's scale and its inverse."""
+SPAN_BLOCKS = SPAN // BLOCK
+WEIGHT_ROW = SPAN_BLOCKS * BYTE_GROUP
 
 tile_keys = external("tile_keys", 10)
 tile_values = external("tile_values", 10)
@@ -89,14 +95,14 @@ def _cache_value(value: int, size: int, values: int, slot: int, scratch: int) ->
     peaks = splat(TINY)
     for i in range(0, size, LANES):
         peaks = maximum(peaks, magnitude(load(value, i)))
-    scale = largest(peaks) / SHORT_LIMIT
-    for i in range(0, size, LANES):
-        store_shorts(scratch + 2 * i, load(value, i) * (1.0 / scale))
+    scale = largest(peaks) / BYTE_LIMIT
     for part in range(size // COLUMNS):
-        # Two positions share each int32, and another thread may be writing the other half.
-        pairs = int16s(values + part * VALUE_GROUP + slot // 2 * COLUMNS * 4 + slot % 2 * 2)
+        low, high = load(value, part * COLUMNS), load(value, part * COLUMNS + LANES)
+        store_bytes(scratch, low * (1.0 / scale), high * (1.0 / scale))
+        # Four positions share each int32, and other threads may be writing the other three.
+        lanes = int8s(values + part * VALUE_GROUP + slot // 4 * COLUMNS * 4 + slot % 4)
         for column in range(COLUMNS):
-            pairs[2 * column] = int16s(scratch)[part * COLUMNS + column]
+            lanes[4 * column] = int8s(scratch)[column]
     floats(values + size // COLUMNS * VALUE_GROUP)[slot] = scale
 
 
@@ -124,27 +130,56 @@ def rotate(plan: Plan, op: Operation, task: int, scratch: int) -> None:
 
 
 @kernel
-def _soften(scores: int, visible: int, width: int, state: int, size: int) -> None:
-    """Turn a query's scores in one span into weights, and rescale what it has gathered so far.
+def _fade(scores: int, visible: int, width: int, state: int, size: int) -> None:
+    """Hide what a query cannot see of a span, and rescale what it has gathered for the new best score.
 
     `state` holds its running output, then a vector with its best score, then its sum of weights.
     """
     for i in range(max(visible, 0) // LANES * LANES, width, LANES):
         store(scores, i, keep_first(load(scores, i), visible - i, -INFINITY))
-    before = best = load(state, size)
+    before = low = high = load(state, size)
     for i in range(0, width, BLOCK):
-        best = maximum(best, maximum(load(scores, i), load(scores, i + LANES)))
-    best = splat(largest(best))
+        low, high = maximum(low, load(scores, i)), maximum(high, load(scores, i + LANES))
+    best = splat(largest(maximum(low, high)))
     fade = exp2(before - best)
-    for i in range(0, size, LANES):
-        store(state, i, load(state, i) * fade)
-    summed = load(state, size + LANES) * fade
-    for i in range(0, width, LANES):
-        weight = exp2(load(scores, i) - best)
-        store(scores, i, weight)
-        summed += weight
-    store(state, size, best)
-    store(state, size + LANES, summed)
+    for i in range(0, size + 2 * LANES, LANES):
+        store(state, i, best if i == size else load(state, i) * fade)
+
+
+@kernel
+def _weigh(scores: int, blocks: int, scales: int, tally: int, peaks: int) -> None:
+    """Turn a query's scores into weights times value scales, and note each block's largest."""
+    best, summed = load(tally, 0), load(tally, LANES)
+    for block in range(blocks):
+        i = block * BLOCK
+        low, high = exp2(load(scores, i) - best), exp2(load(scores, i + LANES) - best)
+        summed += low + high
+        low, high = low * load(scales, i), high * load(scales, i + LANES)
+        store(scores, i, low)
+        store(scores, i + LANES, high)
+        store(peaks, block * LANES, maximum(low, high))
+    store(tally, LANES, summed)
+    store(scores, SPAN, maximum(largest_of_eight(peaks), splat(TINY)) * (1 / BYTE_LIMIT))
+
+
+@kernel
+def _round(scores: int, blocks: int, target: int) -> None:
+    """Write those as a row, with a group for each block."""
+    store(scores, SPAN + LANES, splat(1.0) / load(scores, SPAN))
+    for block in range(blocks):
+        i, factor = block * BLOCK, floats(scores)[SPAN + LANES + block]
+        store_bytes(target, load(scores, i) * factor, load(scores, i + LANES) * factor)
+        floats(target + GROUP)[0] = floats(scores)[SPAN + block]
+        target += BYTE_GROUP
+
+
+@kernel
+def _upcoming(plan: Plan, op: Operation, kv_head: int, row: int, position: int, more: int) -> int:
+    """The keys `more` blocks into a row's span at a position; past its end, into the next row's."""
+    if position > int64s(plan.positions)[row]:
+        position, row = 0, min(row + 1, int64s(plan.epoch_at)[ROWS] - 1)
+    position = min(position + more * BLOCK, int64s(plan.positions)[row])
+    return _keys(plan, op, int64s(plan.tables)[row], position, kv_head)
 
 
 @kernel
@@ -152,70 +187,68 @@ def attend(plan: Plan, op: Operation, kv_head: int, bundle: int, scratch: int) -
     """Attention for a bundle of neighbouring queries of one sequence.
 
     Spans start at fixed positions, and a position that a query cannot see adds exactly zero. So a
-    query's result does not depend on its bundle.
+    query's result does not depend on its bundle. Each stage prefetches for the one after it.
     """
     first, count = int64s(plan.bundles)[2 * bundle], int64s(plan.bundles)[2 * bundle + 1]
-    size, sharing = plan.head_size, plan.heads // plan.kv_heads
+    size, sharing, tall = plan.head_size, plan.heads // plan.kv_heads, tile_rows()
     groups = size // GROUP
     query_row, state_row = groups * SHORT_GROUP, (size + 2 * LANES) * 4
     queries = op.source + (kv_head * plan.row_capacity * sharing + first) * query_row
     table = int64s(plan.tables)[first // sharing]
-    length = int64s(plan.positions)[(first + count - 1) // sharing] + 1
-    scores, weights = scratch, scratch + QUERIES * SCORE_ROW
-    states = weights + QUERIES * SCORE_ROW
+    last_row = (first + count - 1) // sharing
+    length = int64s(plan.positions)[last_row] + 1
+    scores = scratch
+    weights = scores + QUERIES * SCORE_ROW
+    states = weights + QUERIES * WEIGHT_ROW
+    scales = states + QUERIES * state_row
+    peaks = scales + SPAN * 4
+    panels = peaks + SPAN_BLOCKS * LANES * 4
     for q in range(count):
         for i in range(0, size + 2 * LANES, LANES):
             store(states + q * state_row, i, splat(-INFINITY if i == size else 0.0))
 
-    tall = tile_rows()
-    lines = KEY_GROUP // LINE if count <= 2 * tall else 1  # Many queries hide the wait anyway.
     for start in range(0, length, SPAN):
         blocks = (min(SPAN, length - start) + BLOCK - 1) // BLOCK
         for block in range(blocks):
             keys = _keys(plan, op, table, start + block * BLOCK, kv_head)
-            ahead = _keys(plan, op, table, start + (block + 1) % blocks * BLOCK, kv_head)
-            if block == blocks - 1:
-                ahead += groups * KEY_GROUP
+            values = keys + groups * KEY_GROUP
+            for part in range(groups):
+                int64s(panels)[part * SPAN_BLOCKS + block] = values + part * VALUE_GROUP
+            for offset in range(0, groups * VALUE_GROUP + BLOCK * 4, LINE):
+                prefetch(values + offset)
+            ahead = _keys(plan, op, table, start + min(block + 2, blocks - 1) * BLOCK, kv_head)
+            lines = KEY_GROUP // LINE if block + 2 < blocks else 1
             for q in range(0, count, tall):
                 source, target = queries + q * query_row, scores + q * SCORE_ROW + block * BLOCK * 4
                 height = min(tall, count - q)
                 tile_keys(
                     height, source, query_row, keys, groups, target, SCORE_ROW, 0, ahead, lines
                 )
+                lines = 1
+        for i in range(0, blocks * BLOCK, LANES):  # Slots past the end hold others' leftovers.
+            stored = int64s(panels)[i // BLOCK] + groups * VALUE_GROUP
+            store(scales, i, keep_first(load(stored, i % BLOCK), length - start - i, 0.0))
         for q in range(count):
             visible = int64s(plan.positions)[(first + q) // sharing] + 1 - start
-            _soften(scores + q * SCORE_ROW, visible, blocks * BLOCK, states + q * state_row, size)
-        for block in range(blocks):
-            position = start + block * BLOCK
-            values = _keys(plan, op, table, position, kv_head) + groups * KEY_GROUP
-            ahead = _keys(plan, op, table, min(position + BLOCK, length - 1), kv_head)
-            if block < blocks - 1:
-                ahead += groups * KEY_GROUP
-            # Slots past the end hold another sequence's leftovers.
-            low = keep_first(load(values + groups * VALUE_GROUP, 0), length - position, 0.0)
-            high = load(values + groups * VALUE_GROUP, LANES)
-            high = keep_first(high, length - position - LANES, 0.0)
-            for q in range(count):
-                row = scores + q * SCORE_ROW + block * BLOCK * 4
-                target = weights + q * SHORT_GROUP
-                quantize_shorts(target, load(row, 0) * low, load(row, LANES) * high)
-            for part in range(groups):
-                panel, following = values + part * VALUE_GROUP, ahead + part * KEY_GROUP
-                for q in range(0, count, tall):
-                    source, height = weights + q * SHORT_GROUP, min(tall, count - q)
-                    target = states + q * state_row + part * COLUMNS * 4
-                    tile_values(
-                        height,
-                        source,
-                        SHORT_GROUP,
-                        panel,
-                        1,
-                        target,
-                        state_row,
-                        1,
-                        following,
-                        lines,
-                    )
+            _fade(scores + q * SCORE_ROW, visible, blocks * BLOCK, states + q * state_row, size)
+        for q in range(count):
+            _weigh(scores + q * SCORE_ROW, blocks, scales, states + q * state_row + size * 4, peaks)
+        for q in range(count):
+            _round(scores + q * SCORE_ROW, blocks, weights + q * WEIGHT_ROW)
+        for part in range(groups):
+            ahead = _upcoming(plan, op, kv_head, last_row, start + SPAN, part)
+            lines = groups * KEY_GROUP // LINE // blocks + 1 if part < 2 else 1
+            panel = panels + part * SPAN_BLOCKS * 8
+            for q in range(0, count, tall):
+                source, target = (
+                    weights + q * WEIGHT_ROW,
+                    states + q * state_row + part * COLUMNS * 4,
+                )
+                height = min(tall, count - q)
+                tile_values(
+                    height, source, WEIGHT_ROW, panel, blocks, target, state_row, 1, ahead, lines
+                )
+                lines = 1
 
     for q in range(count):
         state = states + q * state_row

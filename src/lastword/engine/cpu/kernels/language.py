@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     Plan: TypeAlias = Any
     Operation: TypeAlias = Any
     FloatArray: TypeAlias = Any
-    Int16Array: TypeAlias = Any
+    Int8Array: TypeAlias = Any
     Int32Array: TypeAlias = Any
     Int64Array: TypeAlias = Any
 else:
@@ -45,7 +45,7 @@ else:
     Plan = Annotated[Any, numba.from_dtype(layout.PLAN)]
     Operation = Annotated[Any, numba.from_dtype(layout.OPERATION)]
     FloatArray = Annotated[Any, numba.types.CPointer(numba.float32)]
-    Int16Array = Annotated[Any, numba.types.CPointer(numba.int16)]
+    Int8Array = Annotated[Any, numba.types.CPointer(numba.int8)]
     Int32Array = Annotated[Any, numba.types.CPointer(numba.int32)]
     Int64Array = Annotated[Any, numba.types.CPointer(numba.int64)]
 
@@ -108,7 +108,7 @@ def external(name: str, arity: int) -> Callable[..., int]:
 
 
 floats = view(FloatArray)
-int16s = view(Int16Array)
+int8s = view(Int8Array)
 int32s = view(Int32Array)
 int64s = view(Int64Array)
 plan_at = view(Plan)

@@ -25,7 +25,17 @@ from lastword.engine.cpu.kernels.language import (
 )
 from lastword.engine.cpu.kernels.products import WEIGHT_GROUP, gate, normalize, project
 from lastword.engine.cpu.kernels.vectors import prefetch
-from lastword.engine.cpu.layout import COLUMNS, GROUP, LINE, Kind
+from lastword.engine.cpu.layout import (
+    BUNDLES,
+    COLUMNS,
+    EPOCH,
+    GROUP,
+    LINE,
+    ROWS,
+    WANTED_BUNDLES,
+    WANTED_ROWS,
+    Kind,
+)
 
 OPERATION_BYTES = layout.OPERATION.itemsize
 NORM, PROJECT, ADD, GATE, ROTATE, ATTEND = (int(kind) for kind in Kind)
@@ -36,9 +46,6 @@ SPINS = 400
 """Pauses before a waiting thread starts to offer its core to others."""
 IDLE_YIELDS = 6000
 """Offers, a few milliseconds' worth, before an idle helper goes to sleep."""
-
-# The words at `plan.epoch_at`.
-EPOCH, ROWS, WANTED_ROWS, BUNDLES, WANTED_BUNDLES = range(5)
 
 spin_hint = external("spin_hint", 0)
 

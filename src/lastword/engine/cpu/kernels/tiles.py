@@ -103,7 +103,10 @@ def _tile(
             with _repeat(b, a.lines) as line:
                 lines_done = b.add(b.mul(group, a.lines), line)
                 emit.prefetch(b, b.add(a.ahead, b.mul(lines_done, I64(LINE))))
-        panel = b.add(a.panel, b.mul(group, I64(encoding.panel_group)))
+        if encoding is VALUES:
+            panel = emit.read(b, I64, b.add(a.panel, b.mul(group, I64(8))))
+        else:
+            panel = b.add(a.panel, b.mul(group, I64(encoding.panel_group)))
         inputs = [b.add(source, b.mul(group, I64(encoding.row_group))) for source in sources]
         for (row, column), exact in _group_sums(b, isa, encoding, inputs, panel, columns).items():
             row_scale = emit.read(b, F32, inputs[row], GROUP * encoding.item_bytes)
@@ -133,13 +136,13 @@ def _group_sums(
     for row, source in enumerate(inputs):
         start = emit.read(b, I32, source, item_bytes + 4) if unsigned_panel else I32(0)
         sums.update({(row, column): emit.broadcast(b, start, isa.lanes) for column in columns})
-    dot = _dot_bytes if encoding is WEIGHTS else _dot_shorts
+    dot = {WEIGHTS: _dot_weights, KEYS: _dot_shorts, VALUES: _dot_bytes}[encoding]
     for offset in range(0, item_bytes, 4):
         stored = {c: emit.read(b, integers, panel, offset * COLUMNS + c * 4) for c in columns}
         for row, source in enumerate(inputs):
             items = emit.broadcast(b, emit.read(b, I32, source, offset), isa.lanes)
             for column in columns:
-                sums[row, column] = dot(b, isa, sums[row, column], stored[column], items)
+                sums[row, column] = dot(b, isa, sums[row, column], items, stored[column])
     return sums
 
 
@@ -158,35 +161,44 @@ def _column_scales(
     return b.fmul(moved, emit.constant(floats, 2.0**112))
 
 
-def _dot_bytes(b: Builder, isa: InstructionSet, sums: Value, stored: Value, items: Value) -> Value:
+def _dot_weights(
+    b: Builder, isa: InstructionSet, sums: Value, items: Value, stored: Value
+) -> Value:
+    if isa.dot is Dot.VNNI:
+        return _dot_bytes(b, isa, sums, stored, items)
     octets = vector(I8, isa.lanes * 4)
     weights = b.xor(b.bitcast(stored, octets), emit.constant(octets, -128))
-    inputs = b.bitcast(items, octets)
+    if isa.dot is Dot.MULTIPLY_ADD:
+        # Moving the weight's sign to the input keeps a pair of products within 16 bits.
+        items = emit.call(b, "llvm.x86.avx2.psign.b", octets, b.bitcast(items, octets), weights)
+        weights = emit.call(b, "llvm.abs.v32i8", octets, weights, ir.IntType(1)(0))
+    return _dot_bytes(b, isa, sums, weights, items)
+
+
+def _dot_bytes(b: Builder, isa: InstructionSet, sums: Value, first: Value, second: Value) -> Value:
+    """On x86 the first bytes are read as unsigned. Elsewhere both are signed."""
+    left, right = (b.bitcast(value, vector(I8, isa.lanes * 4)) for value in (first, second))
     match isa.dot:
         case Dot.VNNI:
             name = f"llvm.x86.avx512.vpdpbusd.{isa.lanes * 32}"
-            return emit.call(b, name, sums.type, sums, stored, items)
+            return emit.call(b, name, sums.type, sums, first, second)
         case Dot.MULTIPLY_ADD:
-            # Moving the weight's sign to the input keeps a pair of products within 16 bits.
-            sizes = emit.call(b, "llvm.abs.v32i8", octets, weights, ir.IntType(1)(0))
-            signed = emit.call(b, "llvm.x86.avx2.psign.b", octets, inputs, weights)
-            pairs = emit.call(b, "llvm.x86.avx2.pmadd.ub.sw", vector(I16), sizes, signed)
+            pairs = emit.call(b, "llvm.x86.avx2.pmadd.ub.sw", vector(I16), left, right)
             return _dot_shorts(b, isa, sums, pairs, emit.constant(pairs.type, 1))
         case Dot.NEON:
-            name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-            return emit.call(b, name, sums.type, sums, weights, inputs)
+            return emit.call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, left, right)
         case Dot.PLAIN:
-            return _dot_plain(b, sums, weights, inputs)
+            return _dot_plain(b, sums, left, right)
         case _:
             assert_never(isa.dot)
 
 
-def _dot_shorts(b: Builder, isa: InstructionSet, sums: Value, stored: Value, items: Value) -> Value:
-    left, right = (b.bitcast(value, vector(I16, isa.lanes * 2)) for value in (stored, items))
+def _dot_shorts(b: Builder, isa: InstructionSet, sums: Value, first: Value, second: Value) -> Value:
+    left, right = (b.bitcast(value, vector(I16, isa.lanes * 2)) for value in (first, second))
     match isa.dot:
         case Dot.VNNI:
             name = f"llvm.x86.avx512.vpdpwssd.{isa.lanes * 32}"
-            return emit.call(b, name, sums.type, sums, stored, items)
+            return emit.call(b, name, sums.type, sums, first, second)
         case Dot.MULTIPLY_ADD:
             return b.add(sums, emit.call(b, "llvm.x86.avx2.pmadd.wd", sums.type, left, right))
         case Dot.NEON | Dot.PLAIN:

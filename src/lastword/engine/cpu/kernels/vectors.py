@@ -98,6 +98,18 @@ def largest(b: Builder, x: Floats) -> float:
 
 
 @primitive
+def largest_of_eight(b: Builder, address: int) -> Floats:
+    """Lane i gets the largest lane of the i-th of eight stored vectors, in a third of the work."""
+    parts = [emit.read(b, vector(F32), address, index * LANES * 4) for index in range(8)]
+    for width in (8, 4, 2, 1):
+        low = [lane for lane in range(2 * LANES) if lane // width % 2 == 0]
+        high = [lane + width for lane in low]
+        pairs = zip(parts[::2], parts[1::2] or parts, strict=True)
+        parts = [_larger(b, emit.pick(b, x, low, y), emit.pick(b, x, high, y)) for x, y in pairs]
+    return parts[0]
+
+
+@primitive
 def total(b: Builder, x: Floats) -> float:
     return _reduce(b, x, b.fadd)
 
