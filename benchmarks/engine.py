@@ -1,17 +1,21 @@
 """The engine beside llama-server and OpenVINO GenAI: alternating runs, and their medians."""
 
 import argparse
+import asyncio
 import json
 import random
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
 from benchmarks import chart
 from benchmarks.harness import LASTWORD, at_once, print_row, started, timed
+from benchmarks.limits import Limits, ceiling
 from benchmarks.workloads import SUITES
+from lastword import Generator
 from lastword.engine import machine
 
 US, LLAMA, OPENVINO = "lastword", "llama.cpp", "OpenVINO"
@@ -60,13 +64,17 @@ def openvino(stack, options):
     return seconds
 
 
+def medians(rows):
+    return [median(column) for column in zip(*rows, strict=True)]
+
+
 def verdict(ratio, target):
     return f"{ratio:.2f}× ({'meets' if ratio >= target else 'MISSES'} {target}×)"
 
 
 def raw_rates(options, bars):
     """Prompts are 256 random tokens. Decode time is a run's time, less that of a run of one token."""
-    rng = random.Random(0)
+    rng, limits = random.Random(0), Limits(options.model, options.instruction_set)
 
     def rate(seconds, streams, tokens):
         def run(count):
@@ -82,16 +90,22 @@ def raw_rates(options, bars):
                 contenders[OPENVINO] = openvino(stack, options)
             for seconds in contenders.values():
                 rate(seconds, streams, 0)
-            rounds = [
-                [rate(s, streams, tokens) for s in contenders.values()]
-                for _ in range(options.rounds)
-            ]
-        rates = dict(zip(contenders, map(median, zip(*rounds, strict=True)), strict=True))
-        peers = list(rates)[1:]
+            rounds, best = [], []
+            for _ in range(options.rounds):
+                best.append(limits.measure())
+                rounds.append([rate(each, streams, tokens) for each in contenders.values()])
+        rates = dict(zip(contenders, medians(rounds), strict=True))
+        peers, (bandwidth, products) = list(rates)[1:], medians(best)
         if not index:
-            print_row("Tokens a second", *rates, *(f"Beside {peer}" for peer in peers), header=True)
+            beside = [f"Beside {peer}" for peer in peers]
+            print_row("Tokens a second", *rates, *beside, "Share of the limit", header=True)
         ratios = [verdict(rates[US] / rates[peer], targets[peer]) for peer in peers]
-        print_row(name, *(f"{value:,.0f}" for value in rates.values()), *ratios)
+        position = 256 + tokens / 2 if tokens else 128
+        top = ceiling(
+            options.model, (bandwidth, products), streams, decoding=tokens, position=position
+        )
+        share = f"{rates[US] / top:.0%} ({bandwidth / 1e9:.0f} GB/s, {products / 1e9:,.0f} G products/s)"
+        print_row(name, *(f"{value:,.0f}" for value in rates.values()), *ratios, share)
         bars += [(name, peer, rates[US] / rates[peer]) for peer in peers]
 
 
@@ -136,6 +150,41 @@ def served(options, suite, bars):
             bars.append((workload.name, LLAMA, ratio))
 
 
+def library(options):
+    """The same chats through `Generator`, beside llama-server."""
+    print_row("Through the library", "Seconds (ours / theirs)", "Speed", header=True)
+    for workload in SUITES["targets"][:2]:
+        with ExitStack() as stack:
+            peer = servers(stack, options, workload.streams).get(LLAMA)
+            generator = stack.enter_context(
+                Generator(options.model, instruction_set=options.instruction_set)
+            )
+
+            def send(body, generator=generator):
+                return generator.agenerate(body.pop("messages"), **body)
+
+            async def ours(conversations):
+                began = time.perf_counter()
+                await asyncio.gather(*(each(send) for each in conversations))
+                return time.perf_counter() - began
+
+            rounds = []
+            for round_ in range(options.rounds):
+                seconds = asyncio.run(ours(workload.make(random.Random(round_))))
+                theirs = (
+                    timed(peer.url, workload.make(random.Random(round_))).seconds
+                    if peer
+                    else seconds
+                )
+                rounds.append((seconds, theirs))
+        seconds, theirs = medians(rounds)
+        print_row(
+            workload.name,
+            f"{seconds:.2f} / {theirs:.2f}",
+            verdict(theirs / seconds, 1) if peer else "",
+        )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -144,7 +193,9 @@ def main():
     parser.add_argument("--openvino-python", help="a Python that has openvino-genai")
     parser.add_argument("--openvino-model", help="the same model, exported by optimum-intel")
     parser.add_argument("--instruction-set", help="force one for lastword")
-    parser.add_argument("--suites", nargs="+", choices=["raw", *SUITES], default=["raw", "targets"])
+    parser.add_argument(
+        "--suites", nargs="+", choices=["raw", "library", *SUITES], default=["raw", "targets"]
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", help="an SVG file to draw")
     options = parser.parse_args()
@@ -155,7 +206,12 @@ def main():
     bars = []
     for suite in options.suites:
         print(f"\n{options.model}, {machine.cores()} threads: {suite}\n")
-        raw_rates(options, bars) if suite == "raw" else served(options, suite, bars)
+        if suite == "raw":
+            raw_rates(options, bars)
+        elif suite == "library":
+            library(options)
+        else:
+            served(options, suite, bars)
     if options.chart and bars:
         chart.draw(
             options.chart,

@@ -3,6 +3,8 @@
 import json
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 from statistics import median
 
 from benchmarks import workloads
@@ -75,7 +77,45 @@ def start_and_memory():
     print(f"With 16 chats, KV included, it peaks at {loaded:.0f} MB (target: 1,000 plus the KV).")
 
 
+def sharing():
+    def seconds(server):
+        return timed(server.url, workloads.chats(1, 0, 256)(random.Random(0))).seconds
+
+    command = [*LASTWORD, "--speculation", "off"]
+    with started(command) as one, started(command) as two, ThreadPoolExecutor(2) as pool:
+        shares = [seconds(one) / max(pool.map(seconds, (one, two))) for _ in range(3)]
+    print(
+        f"Two servers on the same cores each keep {median(shares):.0%} of their speed (target: 33%)."
+    )
+
+
+def disturbances():
+    """The longest gap in a running stream while another request is dealt with."""
+    fields = {
+        f"field_{n}": {"type": "string", "pattern": f"^[a-z]{{{n % 40}}}$"} for n in range(5000)
+    }
+    others = {
+        "Nothing": {},
+        "The server's first schema": {"structured_outputs": {"json": workloads.PERSON}},
+        "A schema of 5,000 patterns": {"structured_outputs": {"json": {"properties": fields}}},
+        "An oversized schema": {"structured_outputs": {"json": {"enum": list(range(400_000))}}},
+        "A prompt of 4,000 tokens": {
+            "messages": [{"role": "user", "content": workloads.PROSE[:18_000]}]
+        },
+    }
+    print_row("Meanwhile", "Its status", "Longest gap, ms", header=True)
+    with started(LASTWORD) as server, ThreadPoolExecutor(1) as pool:
+        for name, fields in others.items():
+            running = pool.submit(timed, server.url, workloads.chats(1, 0, 400)(random.Random(0)))
+            body = json.dumps({"messages": ASK, "max_tokens": 1, **fields})
+            time.sleep(0.2)
+            connection = HTTPConnection(server.url.removeprefix("http://"))
+            connection.request("POST", "/v1/chat/completions", body)
+            status = connection.getresponse().status
+            print_row(name, status, f"{max(running.result().gaps) * 1000:.0f}")
+
+
 if __name__ == "__main__":
-    for part in (decoding, parsing, start_and_memory):
+    for part in (decoding, parsing, start_and_memory, sharing, disturbances):
         part()
         print()

@@ -61,6 +61,7 @@ def schema(value, **more):
         (schema({"$ref": "#/missing"}), "response_format"),
         (schema({"type": "integer", "minimum": 3, "maximum": 2}), "response_format"),
         (schema({"type": "array", "uniqueItems": True}, strict=True), "response_format"),
+        (schema({"properties": {f"key{n}": {} for n in range(1500)}}), "response_format"),
         (schema(nested(64)), "response_format"),
         (schema({"description": "x" * 2**20}), "response_format"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs"),

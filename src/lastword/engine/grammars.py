@@ -20,6 +20,7 @@ from lastword.engine.tokenizer import Tokenizer
 EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}
 """Thinking tokens. Higher levels have no budget."""
 
+_REHEARSAL = 24
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
@@ -140,9 +141,27 @@ class Grammars:
 
     def _compile_now(self, grammar: str, param: str) -> tuple[LLMatcher, set[str]]:
         matcher = LLMatcher(self.lexicon(), grammar, log_level=0, limits=_LIMITS)
-        if not matcher.is_error():
-            matcher.deep_copy().compute_bitmask()  # The first mask does work that later ones share.
+        _rehearse(matcher, self.lexicon())
         if matcher.is_error():
             reason = re.sub(r"\s+", " ", matcher.get_error())[:500]
             raise RequestError(f"{param} cannot be compiled: {reason}", param)
+        matcher.reset()
         return matcher, schemas.keywords_in(matcher.get_grammar_warnings())
+
+
+def _rehearse(matcher: LLMatcher, lexicon: LLTokenizer) -> None:
+    """Walk a little way in: for JSON, into an object and past its first values.
+
+    A grammar that is too costly then fails here, not in a step that others share. And the lexer
+    states that are built on the way are copied with the matcher.
+    """
+    matcher.try_consume_tokens(lexicon.tokenize_str("{"))
+    closers = lexicon.tokenize_str('"') + lexicon.tokenize_str(",")
+    for _ in range(_REHEARSAL):
+        if matcher.is_stopped() or not (
+            mask := int.from_bytes(matcher.compute_bitmask(), "little")
+        ):
+            return
+        lowest = (mask & -mask).bit_length() - 1
+        matcher.consume_token(next((token for token in closers if mask >> token & 1), lowest))
+        matcher.consume_tokens(matcher.compute_ff_tokens())

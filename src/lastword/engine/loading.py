@@ -1,7 +1,6 @@
 """From a model's name to a model that is ready to answer."""
 
 import hashlib
-from array import array
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from lastword.engine.cpu.native import kernels_for
 from lastword.engine.cpu.weights import Weights
 from lastword.engine.local import LocalModel
 from lastword.engine.loop import Engine
-from lastword.engine.runner import Runner, Segment
+from lastword.engine.runner import Runner
 from lastword.engine.sampling import defaults_from
 from lastword.engine.tokenizer import Tokenizer
 from lastword.formats.conversation import Conversations
@@ -55,7 +54,7 @@ def load_runner(checkpoint: Checkpoint, settings: EngineSettings) -> Runner:
     kv_bytes = settings.kv_cache_mib << 20 if settings.kv_cache_mib else machine.memory() // 4
     threads = settings.threads or machine.cores()
     runner = CpuRunner(architecture, weights, kernels.result(), threads, kv_bytes)
-    runner.forward([Segment([0], 0, array("i", [0]), 1)])  # Reads every weight into memory.
+    runner.warm_up(settings.prefix_cache_tokens)
     return runner
 
 

@@ -77,4 +77,6 @@ class Models:
 def _load(settings: LocalSettings, config: Config) -> Backend:
     from lastword.engine.loading import load  # A gateway never imports the engine.
 
-    return load(settings.source, settings, config.limits)
+    model = load(settings.source, settings, config.limits)
+    model.grammars.lexicon()  # Building it holds the GIL, which would later stall every stream.
+    return model

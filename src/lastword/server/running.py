@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import gc
 import signal
+import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -54,6 +55,9 @@ def run(config: Config, keys: Sequence[str], *, no_auth: bool) -> None:
         raise LastwordError(
             "there is no model to serve: name one, an --upstream, or some in the config"
         )
+    # The engine's thread and the event loop need the GIL often and briefly. This bounds their wait
+    # while a worker thread renders a long prompt or prepares a schema.
+    sys.setswitchinterval(0.0005)
     models = Models.configured(config)
     uvloop.run(_serve(make_app(models, config, keys, no_auth=no_auth), models, config))
 

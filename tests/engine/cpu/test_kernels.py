@@ -63,9 +63,9 @@ def test_the_forward_pass_is_the_arithmetic_that_it_claims(tmp_path, monkeypatch
     scores = (
         rounded(rotate(q), 8191) @ rounded(rotate(k), 8191).repeat(3, 0).swapaxes(1, 2) / 32**0.5
     )
-    v = rounded(v, 8191).repeat(3, 0)
+    v = rounded(v).repeat(3, 0)
     peaks = np.abs(v).max(-1)[:, None]
-    mixed = rounded(softmax(np.where(np.tri(256), scores, -np.inf)) * peaks, 8191) / peaks @ v
+    mixed = rounded(softmax(np.where(np.tri(256), scores, -np.inf)) * peaks) / peaks @ v
     x = x + project(mixed.swapaxes(0, 1).reshape(256, -1), "o_proj")
     gate, up = (
         project(normalize(x, "post_attention_layernorm"), n) for n in ("gate_proj", "up_proj")

@@ -1,6 +1,7 @@
 """The one decoder: an architecture, written out as the operations that the kernels run."""
 
 import mmap
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from lastword.engine.cpu.weights import Weights, advise_huge_pages
 from lastword.engine.runner import Segment
 
 MAX_ROWS = 256
+_WARM_BYTES = 192 << 20
 _LOG2_E = 1.4426950408889634
 
 
@@ -155,6 +157,12 @@ class CpuRunner:
         self._team.run(rows, wanted_rows, len(bundles) // 2, wanted_bundles)
         self._logits.rows[:wanted_rows, model.vocabulary_size :] = -np.inf
         return self._logits
+
+    def warm_up(self, tokens: int) -> None:
+        """Read the weights in, and touch the first KV blocks: a page's first use is slow."""
+        blocks = min(tokens // BLOCK, _WARM_BYTES // self._cache.shape[1])
+        self._cache[:blocks, :: mmap.PAGESIZE] = 0
+        self.forward([Segment([0] * 8, 0, array("i", [0]), 8)])
 
     def close(self) -> None:
         self._team.close()

@@ -162,13 +162,13 @@ class Weights:
         with path.open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         advise_huge_pages(memory)
-        self._bytes = np.frombuffer(memory, np.uint8)
+        self.memory = np.frombuffer(memory, np.uint8)
         self.address: dict[str, int] = {}
         offset = 0
         for piece in pieces:
-            self.address[piece.name] = self._bytes.ctypes.data + offset
+            self.address[piece.name] = self.memory.ctypes.data + offset
             offset += piece.size
-        table = self._bytes[size - pieces[-1].size :].view(checkpoint.dtype(_EMBEDDING))
+        table = self.memory[size - pieces[-1].size :].view(checkpoint.dtype(_EMBEDDING))
         self.embedding: Array = table.reshape(model.vocabulary_size, model.hidden_size)
 
 

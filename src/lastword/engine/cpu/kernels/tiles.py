@@ -143,6 +143,11 @@ def _group_sums(
             items = emit.broadcast(b, emit.read(b, I32, source, offset), isa.lanes)
             for column in columns:
                 sums[row, column] = dot(b, isa, sums[row, column], items, stored[column])
+        if isa.dot is Dot.MULTIPLY_ADD:
+            # An empty instruction that holds each sum in its register. Without it, LLVM regroups
+            # the additions into trees, which need more registers than there are.
+            same = ir.FunctionType(integers, [integers])
+            sums = {key: b.asm(same, "", "=x,0", [value], True) for key, value in sums.items()}
     return sums
 
 

@@ -1,0 +1,104 @@
+"""What this machine can do at best: bytes read from memory, and int8 products, a second."""
+
+import ctypes
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import llvmlite.binding as llvm
+import numpy as np
+from llvmlite import ir
+
+from lastword.engine import machine
+from lastword.engine.checkpoint import Checkpoint
+from lastword.engine.cpu import instructions, layout
+from lastword.engine.cpu.architecture import read_architecture
+from lastword.engine.cpu.kernels import emit, tiles
+from lastword.engine.cpu.kernels.emit import I32, I64
+from lastword.engine.cpu.weights import Weights
+
+_CHAINS = 12
+
+
+class Limits:
+    """Two bare loops on every core: one only reads the weights, and one only multiplies registers."""
+
+    def __init__(self, source, instruction_set=None):
+        self._isa = isa = instructions.choose(instruction_set)
+        module, kind = ir.Module(), emit.vector(I32, isa.lanes)
+        for name, chains in (("read", 1), ("multiply", _CHAINS)):
+            b = tiles._define(module, name, 3)
+            address, count, sink = b.function.args
+            sums = [b.alloca(kind) for _ in range(chains)]
+            for index, total in enumerate(sums):
+                b.store(emit.read(b, kind, address, index * 64), total)
+            operand = emit.read(b, kind, address)
+            with tiles._repeat(b, count) as index:
+                for total in sums:
+                    if name == "read":
+                        line = b.add(address, b.mul(index, I64(64)))
+                        emit.prefetch(b, b.add(line, I64(4096)))
+                        b.store(b.add(b.load(total), emit.read(b, kind, line)), total)
+                    else:
+                        so_far = b.load(total)
+                        left = operand if isa.dot is instructions.Dot.VNNI else so_far
+                        b.store(tiles._dot_bytes(b, isa, so_far, left, operand), total)
+            for index, total in enumerate(sums):
+                emit.write(b, b.load(total), sink, index * 64)
+            b.ret(I64(0))
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        features = ",".join(f"+{name}" for name in isa.features)
+        target = llvm.Target.from_default_triple().create_target_machine(
+            features=features, jit=True
+        )
+        parsed = llvm.parse_assembly(str(module))
+        passes = llvm.create_pass_builder(
+            target, llvm.create_pipeline_tuning_options(speed_level=1)
+        )
+        passes.getModulePassManager().run(parsed, passes)
+        self._engine = llvm.create_mcjit_compiler(parsed, target)
+        self._engine.finalize_object()
+        checkpoint = Checkpoint(source)
+        self._weights = Weights(read_architecture(checkpoint.config), checkpoint)
+        self._share = (
+            self._weights.memory.size - self._weights.embedding.nbytes
+        ) // machine.cores()
+        self._sink = np.zeros(_CHAINS * 64, np.uint8)
+
+    def _rate(self, name, count, repeats):
+        """Passes through the loop a second, over all cores."""
+        function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(self._engine.get_function_address(name))
+        cores, sink = machine.cores(), self._sink.ctypes.data
+        starts = [
+            self._weights.memory.ctypes.data + self._share // 64 * 64 * core
+            for core in range(cores)
+        ]
+        with ThreadPoolExecutor(cores) as pool:
+            began = time.perf_counter()
+            list(
+                pool.map(
+                    lambda start: [function(start, count, sink) for _ in range(repeats)], starts
+                )
+            )
+            return cores * count * repeats / (time.perf_counter() - began)
+
+    def measure(self):
+        lines = self._rate("read", self._share // 64, 10**10 // self._share)
+        return lines * 64, self._rate("multiply", 10**8, 2) * _CHAINS * self._isa.lanes * 4
+
+
+def ceiling(source, limits, streams, *, decoding, position):
+    """Tokens a second if only the scarcer of the two limited a step. `position` is the mean one."""
+    bandwidth, products = limits
+    model = read_architecture(Checkpoint(source).config)
+    attention = (2 * model.heads + 2 * model.kv_heads) * model.head_size
+    body = model.layers * model.hidden_size * (attention + 3 * model.mlp_size)
+    head = model.vocabulary_size * model.hidden_size
+    work = body + 2 * model.layers * model.heads * model.head_size * position
+    if not decoding:
+        return products / work
+    weights = (body + head) * layout.WEIGHTS.panel_group / layout.WEIGHTS.panel_items
+    kv = (
+        model.layers * model.kv_heads * layout.head_bytes(model.head_size) * position / layout.BLOCK
+    )
+    return min(streams * bandwidth / (weights + streams * kv), products / (work + head))
