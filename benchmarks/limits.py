@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 
 from lastword.engine import machine
-from lastword.engine.checkpoint import Checkpoint
+from lastword.engine.files import open_checkpoint
 from lastword.engine.cpu import instructions, layout
 from lastword.engine.cpu.architecture import read_architecture
 from lastword.engine.cpu.kernels import emit, tiles
@@ -58,7 +58,7 @@ class Limits:
         passes.getModulePassManager().run(parsed, passes)
         self._engine = llvm.create_mcjit_compiler(parsed, target)
         self._engine.finalize_object()
-        checkpoint = Checkpoint(source)
+        checkpoint = open_checkpoint(source)
         self._weights = Weights(read_architecture(checkpoint.config), checkpoint)
         self._share = (
             self._weights.memory.size - self._weights.embedding.nbytes
@@ -90,15 +90,15 @@ class Limits:
 def ceiling(source, limits, streams, *, decoding, position):
     """Tokens a second if only the scarcer of the two limited a step. `position` is the mean one."""
     bandwidth, products = limits
-    model = read_architecture(Checkpoint(source).config)
+    model = read_architecture(open_checkpoint(source).config)
     attention = (2 * model.heads + 2 * model.kv_heads) * model.head_size
-    body = model.layers * model.hidden_size * (attention + 3 * model.mlp_size)
+    body = len(model.layers) * model.hidden_size * (attention + 3 * model.mlp_size)
     head = model.vocabulary_size * model.hidden_size
-    work = body + 2 * model.layers * model.heads * model.head_size * position
+    work = body + 2 * len(model.layers) * model.heads * model.head_size * position
     if not decoding:
         return products / work
     weights = (body + head) * layout.WEIGHTS.panel_group / layout.WEIGHTS.panel_items
     kv = (
-        model.layers * model.kv_heads * layout.head_bytes(model.head_size) * position / layout.BLOCK
+        len(model.layers) * model.kv_heads * layout.head_bytes(model.head_size) * position / layout.BLOCK
     )
     return min(streams * bandwidth / (weights + streams * kv), products / (work + head))

@@ -69,3 +69,11 @@ def gateway(stack, upstream):
 @pytest.fixture
 def detector(stack):
     return lambda **options: stack.enter_context(in_thread(DetectorServer(**options).listening()))
+
+
+@pytest.fixture(scope="module")
+def own_cache(tmp_path_factory):
+    """Keeps throwaway models out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LASTWORD_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

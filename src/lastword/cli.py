@@ -36,10 +36,11 @@ def _option(name: str, text: str, default: str | bool = False) -> Any:
 Model = Annotated[
     str | None,
     Argument(
-        envvar="LASTWORD_MODEL", help="A Hugging Face id or a folder.", show_default=DEFAULT_MODEL
+        envvar="LASTWORD_MODEL", help="A Hugging Face id, a folder, or a .gguf file.", show_default=DEFAULT_MODEL
     ),
 ]
 Threads = Annotated[int | None, _option("threads", "Compute threads.", "physical cores")]
+Precision = Annotated[str | None, _option("precision", "int8 or int4.", "int8")]
 ChatTemplate = Annotated[
     str | None, _option("chat-template", "A Jinja file to use for the model's own.")
 ]
@@ -88,6 +89,7 @@ def serve(
     kv_cache_mib: Annotated[
         int | None, _option("kv-cache-mib", "The KV budget.", "a quarter of the memory")
     ] = None,
+    precision: Precision = None,
     speculation: Annotated[
         Switch | None, _option("speculation", "Draft from the prompt.", "on")
     ] = None,
@@ -108,6 +110,7 @@ def serve(
         chat_template=chat_template,
         threads=threads,
         max_batch=max_batch,
+        precision=precision,
         kv_cache_mib=kv_cache_mib,
         speculation=speculation and speculation is Switch.ON,
         instruction_set=instruction_set,
@@ -134,7 +137,7 @@ def serve(
 
 
 @app.command()
-def chat(model: Model = None, threads: Threads = None, chat_template: ChatTemplate = None) -> None:
+def chat(model: Model = None, precision: Precision = None, threads: Threads = None, chat_template: ChatTemplate = None) -> None:
     """Talk to a model in the terminal."""
     from lastword.generator import Generator
     from lastword.terminal import converse
@@ -142,6 +145,6 @@ def chat(model: Model = None, threads: Threads = None, chat_template: ChatTempla
     name = model or DEFAULT_MODEL
     with (
         _reported(),
-        Generator(name, **_given(threads=threads, chat_template=chat_template)) as generator,
+        Generator(name, **_given(precision=precision, threads=threads, chat_template=chat_template)) as generator,
     ):
         converse(generator, name)

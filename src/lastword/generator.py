@@ -39,7 +39,7 @@ class Generator:
         detectors: Mapping[str, Json] | None = None,
         **settings: Any,
     ) -> None:
-        """`model` is a Hugging Face id or a folder. `settings` are those of `EngineSettings`.
+        """`model` is a Hugging Face id, a folder or a GGUF file. `settings` are those of `EngineSettings`.
 
         `detectors` defines some by id, as the config file does, for calls to ask for.
         """

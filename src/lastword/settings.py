@@ -22,6 +22,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     prefix_cache_tokens: Annotated[int, Meta(ge=0)] = 8192
     """The cache of past prompts grows to this. It also keeps what running sequences have freed."""
     speculation: bool = True
+    precision: Literal["int8", "int4"] = "int8"
+    """For weights that the files hold as floats."""
     format: str | None = None
     chat_template: str | None = None
     """A file to use in place of the model's own template."""

@@ -9,7 +9,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from lastword import RequestError
 from lastword.core.split import Layout
-from lastword.engine.checkpoint import Checkpoint
+from lastword.engine.files import open_checkpoint
 from lastword.engine.loading import _conversations, load_tokenizer
 from lastword.formats.conversation import Conversations
 from lastword.formats.template import Template
@@ -71,7 +71,7 @@ def result(text, index=0):
 
 @pytest.fixture(scope="module", params=REAL)
 def real(request):
-    checkpoint = Checkpoint(request.param)
+    checkpoint = open_checkpoint(request.param)
     tokenizer = load_tokenizer(checkpoint, checkpoint.config["vocab_size"])
     conversations = _conversations(checkpoint, tokenizer, EngineSettings())
 

@@ -7,7 +7,7 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from lastword.engine.checkpoint import Checkpoint
+from lastword.engine.files import open_checkpoint
 from lastword.settings import DEFAULT_MODEL
 from tests.conftest import load_model
 from tests.support.serving import calls_of, reasoning_of, serving, tool, user
@@ -66,7 +66,7 @@ def thinker(request, tmp_path_factory):
     else:
         path = tmp_path_factory.mktemp("template") / "thinking.jinja"
         opening = "{% if add_generation_prompt %}<think>\n{% if enable_thinking is false %}\n</think>\n{% endif %}{% endif %}"  # noqa: E501
-        path.write_text(Checkpoint(DEFAULT_MODEL).text("chat_template.jinja") + opening)
+        path.write_text(open_checkpoint(DEFAULT_MODEL).text("chat_template.jinja") + opening)
         model = load_model(DEFAULT_MODEL, chat_template=str(path))
         extra = {"thinking_token_budget": 40, "logit_bias": {min(model.vocabulary.eos): -100}}
     with serving(model) as server:

@@ -57,6 +57,7 @@ class ScriptedRunner:
 
     block_size = 4
     max_rows = 64
+    switch_at = None
 
     def __init__(self, tokenizer, script, *, skip, context, blocks, delay, favourites):
         self.vocabulary_size = len(tokenizer.pieces)

@@ -1,16 +1,18 @@
 """Comparing a runner with transformers in float32."""
 
 from array import array
+from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
 
-from lastword.engine.checkpoint import Checkpoint
+from lastword.engine.files import open_checkpoint
 from lastword.engine.loading import load_runner
 from lastword.engine.runner import Segment
 from lastword.settings import EngineSettings
 
+PASSAGE = Path(__file__).with_name("passage.txt").read_text()
 SHAPE = {
     "vocab_size": 301,
     "hidden_size": 72,
@@ -47,12 +49,12 @@ def expected_logits(source, tokens):
 
 
 def our_logits(source, tokens, chunk=256, **settings):
-    runner = load_runner(Checkpoint(source), EngineSettings(**settings))
+    runner = load_runner(open_checkpoint(source), EngineSettings(**settings))
     blocks = array("i", reversed(range(len(tokens) // runner.block_size + 1)))
     rows = []
     for start in range(0, len(tokens), chunk):
         part = tokens[start : start + chunk]
-        logits = runner.forward([Segment(part, start, blocks, len(part))])
+        logits = runner.forward([Segment(part, start, blocks, len(part), len(tokens) > (runner.switch_at or 1e9))])
         rows.append(logits.rows[: len(part), : runner.vocabulary_size].copy())
     runner.close()
     return torch.from_numpy(np.concatenate(rows))

@@ -32,6 +32,8 @@ class Layout:
     constrained: bool = False
     """The answer follows a grammar, so a marker inside it is text."""
     token_markers: Collection[str] = ()
+    leading_space: bool = False
+    """The tokenizer starts every text with a space of its own, so the turn's first is not real."""
 
 
 class Splitter:

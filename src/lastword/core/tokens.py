@@ -45,6 +45,7 @@ class TokenTurn:
         self._markers = layout.token_markers
         self._stop_tokens = frozenset(request.stop_token_ids)
         self._out = out
+        self._leading_space = layout.leading_space
         self._utf8 = Utf8Decoder("replace")
         if request.max_tokens is not None and request.max_tokens <= room:
             self.limit, self._limit_cause = request.max_tokens, Cause.MAX_TOKENS
@@ -84,7 +85,8 @@ class TokenTurn:
 
     def _write(self, piece: bytes, entry: TokenLogprob | None, *, marker: bool = False) -> None:
         turn = self.turn
-        text = self._utf8.decode(piece)
+        text = self._utf8.decode(piece.removeprefix(b" ") if self._leading_space else piece)
+        self._leading_space = False
         if entry and turn.alignment:
             unfinished = bool(
                 self._utf8.getstate()[0]

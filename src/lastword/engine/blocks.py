@@ -23,6 +23,8 @@ class Table:
 
     scope: str
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    far: bool = False
+    """As in `Segment`. Near and far sequences cannot share blocks."""
     published: int = 0
     """How many leading blocks are full and known to the pool."""
     parent: Hashable = None
@@ -96,7 +98,7 @@ class BlockPool:
 
     def _next_key(self, table: Table, tokens: Sequence[int]) -> Key:
         start = table.published * self.size
-        before = table.parent if table.published else table.scope
+        before = table.parent if table.published else (table.scope, table.far)
         return before, tuple(tokens[start : start + self.size])
 
     def _take(self) -> int:

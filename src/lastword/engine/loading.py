@@ -10,10 +10,11 @@ import tokenizers
 from lastword.core.errors import ModelError
 from lastword.core.limits import Limits
 from lastword.engine import machine
-from lastword.engine.checkpoint import Checkpoint
+from lastword.engine.files import open_checkpoint
+from lastword.engine.files.checkpoint import Checkpoint
 from lastword.engine.cpu import instructions
 from lastword.engine.cpu.architecture import read_architecture
-from lastword.engine.cpu.decoder import CpuRunner
+from lastword.engine.cpu.running import CpuRunner
 from lastword.engine.cpu.native import kernels_for
 from lastword.engine.cpu.weights import Weights
 from lastword.engine.local import LocalModel
@@ -28,7 +29,7 @@ from lastword.settings import EngineSettings
 
 
 def load(source: str, settings: EngineSettings, limits: Limits) -> LocalModel:
-    checkpoint = Checkpoint(source)
+    checkpoint = open_checkpoint(source)
     size = read_architecture(checkpoint.config).vocabulary_size
     tokenizer = load_tokenizer(checkpoint, size)
     conversations = _conversations(checkpoint, tokenizer, settings)
@@ -41,7 +42,7 @@ def load(source: str, settings: EngineSettings, limits: Limits) -> LocalModel:
     engine = Engine(load_runner(checkpoint, settings), settings)
     capacity = settings.max_batch + limits.waiting_requests
     template = conversations and (conversations.template.source, conversations.format)
-    facts = (checkpoint.identity, checkpoint.config, generation, template, engine.runner.context)
+    facts = (checkpoint.identity, checkpoint.config, generation, template, settings.precision, engine.runner.context)
     identity = hashlib.sha256(repr(facts).encode()).hexdigest()
     return LocalModel(engine, tokenizer, conversations, eos, defaults, capacity, identity)
 
@@ -50,7 +51,7 @@ def load_runner(checkpoint: Checkpoint, settings: EngineSettings) -> Runner:
     architecture = read_architecture(checkpoint.config)
     with ThreadPoolExecutor(1) as pool:  # On a first start, compile while downloading and packing.
         kernels = pool.submit(kernels_for, instructions.choose(settings.instruction_set))
-        weights = Weights(architecture, checkpoint)
+        weights = Weights(architecture, checkpoint, 4 if settings.precision == "int4" else 8)
     kv_bytes = settings.kv_cache_mib << 20 if settings.kv_cache_mib else machine.memory() // 4
     threads = settings.threads or machine.cores()
     runner = CpuRunner(architecture, weights, kernels.result(), threads, kv_bytes)

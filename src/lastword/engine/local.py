@@ -136,6 +136,7 @@ class LocalModel:
             tools=tools,
             parallel_calls=request.parallel_calls,
             constrained=request.constraint is not None,
+            leading_space=self.tokenizer.adds_space and not (request.prefill or request.constraint),
             token_markers=active & self.tokenizer.added.keys(),
         )
         return [self.tokenizer.encode_prompt(pieces, limit)], layout

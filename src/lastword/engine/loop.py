@@ -25,7 +25,7 @@ class Engine:
         self._speculation = settings.speculation
         keep = settings.prefix_cache_tokens // runner.block_size
         pool = BlockPool(runner.block_count, runner.block_size, keep)
-        self.scheduler = Scheduler(pool, settings.max_batch, runner.max_rows, self._start)
+        self.scheduler = Scheduler(pool, runner, settings.max_batch, self._start)
         self._price = Price()
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._lock = threading.Lock()

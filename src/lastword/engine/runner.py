@@ -16,6 +16,8 @@ class Segment(NamedTuple):
     """The KV block of each `Runner.block_size` positions."""
     wanted: int
     """How many of the last tokens need logits."""
+    far: bool = False
+    """The sequence is longer than `Runner.switch_at`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +80,10 @@ class Runner(Protocol):
     @property
     def max_rows(self) -> int:
         """The most tokens in one step."""
+
+    @property
+    def switch_at(self) -> int | None:
+        """A length past which all of a sequence's positions are encoded another way."""
 
     def forward(self, segments: Sequence[Segment]) -> Logits:
         """Run one step. Each layer writes every segment's KV before any segment reads it."""

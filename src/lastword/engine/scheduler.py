@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from lastword.engine.blocks import BlockPool
 from lastword.engine.job import Job
-from lastword.engine.runner import Segment
+from lastword.engine.runner import Runner, Segment
 from lastword.engine.sequence import Sequence
 
 SMOOTH_ROWS = 96
@@ -13,10 +13,9 @@ SMOOTH_ROWS = 96
 
 
 class Scheduler:
-    def __init__(
-        self, pool: BlockPool, max_batch: int, max_rows: int, start: Callable[[Job], Sequence]
-    ) -> None:
+    def __init__(self, pool: BlockPool, runner: Runner, max_batch: int, start: Callable[[Job], Sequence]) -> None:
         """`start` makes a job's next choice. A choice costs nothing until it has a slot."""
+        max_rows, self._switch_at = runner.max_rows, runner.switch_at or runner.context
         self.pool = pool
         self.running: list[Sequence] = []
         self._jobs: deque[Job] = deque()
@@ -64,7 +63,7 @@ class Scheduler:
                 step.append((sequence, self._segment(sequence, count, [])))
                 spare -= count
         for sequence in writers:
-            guesses = sequence.guesses(least_chance, spare)
+            guesses = sequence.guesses(least_chance, spare if sequence.table.far else min(spare, self._switch_at - len(sequence.tokens)))
             if guesses and not self.pool.grow(sequence.table, len(sequence.tokens) + len(guesses)):
                 guesses = []
             step.append((sequence, self._segment(sequence, 1, guesses)))
@@ -76,13 +75,17 @@ class Scheduler:
         # Published before it is computed: a later segment of this same step may read it.
         self.pool.publish(sequence.table, sequence.tokens, end)
         wanted = len(guesses) + (count if sequence.scoring_prompt else end == len(sequence.tokens))
-        return Segment(sequence.tokens[start:end] + guesses, start, sequence.table.blocks, wanted)
+        return Segment(sequence.tokens[start:end] + guesses, start, sequence.table.blocks, wanted, sequence.table.far)
 
     def _make_room(self) -> None:
         """Oldest first. The newest sequence gives its blocks up, and is computed again later."""
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
+            if len(sequence.tokens) > self._switch_at and not sequence.table.far:
+                self.pool.release(sequence.table)  # Its keys and values no longer hold.
+                sequence.restart()
+                sequence.table.far = True
             if self.pool.grow(sequence.table, len(sequence.tokens)):
                 index += 1
             else:
@@ -93,6 +96,7 @@ class Scheduler:
     def _admit(self) -> None:
         while len(self.running) < self._max_batch and (self._displaced or self._next_choice()):
             sequence = self._displaced[0]
+            sequence.table.far = len(sequence.tokens) > self._switch_at
             cached = (
                 0 if sequence.scoring_prompt else self.pool.adopt(sequence.table, sequence.tokens)
             )

@@ -48,7 +48,8 @@ class Tokenizer:
             self.pieces[id_] = (
                 token.content if table else token.content.replace("▁▁", "  ")
             ).encode()
-        self._anchor = len(self.encode(_ANCHOR)) if self.decode(self.encode("a")) != "a" else 0
+        self.adds_space = self.decode(self.encode("a")) == " a"
+        self._anchor = len(self.encode(_ANCHOR)) if self.adds_space else 0
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         # Unlike `encode`, this call releases the GIL.

@@ -4,13 +4,15 @@ from pathlib import Path
 import pytest
 import transformers
 
-from lastword import ModelError
+from lastword import Generator, ModelError
+from tests.support.scripted import make_tokenizer
 from lastword.engine.cpu import instructions
 from lastword.engine.cpu.architecture import read_architecture
 from lastword.settings import DEFAULT_MODEL
 from tests.support import tiny
 
-PASSAGE = (Path(tiny.__file__).parent / "passage.txt").read_text()
+pytestmark = pytest.mark.usefixtures("own_cache")
+
 MULTIPLIERS = {
     "attention_multiplier": 0.4,
     "embedding_multiplier": 3.0,
@@ -23,6 +25,22 @@ DENSE = MULTIPLIERS | {
     "shared_intermediate_size": 90,
     "mamba_n_heads": 4,
 }
+
+
+def scaled(kind, **more):
+    rope = {"rope_type": kind, "rope_theta": 1e4, "original_max_position_embeddings": 64}
+    return {"rope_parameters": rope | more}
+
+
+PHI = scaled("longrope", partial_rotary_factor=0.5, short_factor=[1, 1.5, 2], long_factor=[2, 9, 20])
+PHI["original_max_position_embeddings"] = 64
+GEMMA = {
+    "head_dim": 40,
+    "query_pre_attn_scalar": 20,
+    "sliding_window": 33,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
 FAMILIES = {
     "llama": ("llama", {}),
     "llama, wide heads": ("llama", {"head_dim": 80, "tie_word_embeddings": True}),
@@ -30,28 +48,60 @@ FAMILIES = {
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
     "granite 3": ("granite", MULTIPLIERS),
     "granite 4": ("granitemoehybrid", DENSE | {"position_embedding_type": "rope"}),
+    "llama 3": ("llama", scaled("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)),
+    "qwen 2": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 2}),
+    "qwen 2.5, YaRN": ("qwen2", scaled("yarn", factor=8.0)),
+    "qwen 3": ("qwen3", {"head_dim": 48}),
+    "mistral": ("mistral", {"sliding_window": 21}),
+    "phi 3": ("phi3", {"sliding_window": 100}),
+    "phi 4 mini": ("phi3", PHI),
+    "gemma 3": ("gemma3_text", GEMMA),
     "granite 4, no RoPE": ("granitemoehybrid", DENSE),
 }
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _own_weight_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LASTWORD_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_matches_transformers(tmp_path, family):
     model_type, config = FAMILIES[family]
     source = tiny.save_tiny(tmp_path, model_type, **config)
-    expected = tiny.expected_logits(source, tiny.TOKENS)
-    assert tiny.relative_error(expected, tiny.our_logits(source, tiny.TOKENS)) < 0.06
+    for tokens in (tiny.TOKENS[:60], tiny.TOKENS):  # Within the original context, and past it.
+        actual = tiny.our_logits(source, tokens)
+        assert tiny.relative_error(tiny.expected_logits(source, tokens), actual) < 0.06
+    assert actual.equal(tiny.our_logits(source, tokens, chunk=1))
+
+
+def test_older_configs_say_the_same_in_other_keys():
+    def same(model_type, new, old):
+        config = transformers.AutoConfig.for_model(model_type, **tiny.SHAPE | new).to_dict()
+        legacy = {k: v for k, v in config.items() if k not in ("rope_parameters", "layer_types")}
+        assert read_architecture(legacy | old) == read_architecture(config)
+
+    same("gemma3_text", GEMMA, {"sliding_window_pattern": 2, "rope_scaling": GEMMA["rope_scaling"]})
+    factors = {"type": "su", "short_factor": [1, 1.5, 2], "long_factor": [2, 9, 20]}
+    same("phi3", PHI, {"rope_scaling": factors, "partial_rotary_factor": 0.5})
+    same(*FAMILIES["qwen 2"], {})
+
+
+def test_a_reply_that_outgrows_the_original_context_is_computed_again(tmp_path):
+    source = tiny.save_tiny(tmp_path, "phi3", **PHI)
+    make_tokenizer()._inner.save(str(tmp_path / "tokenizer.json"))
+    with Generator(source) as generator:
+        options = {"temperature": 0, "ignore_eos": True, "logprobs": 0}
+        across = generator.generate(tiny.TOKENS[:50], max_tokens=30, echo=True, **options)
+        after = generator.generate(tiny.TOKENS[:50] + across.token_ids[:20], max_tokens=10, echo=True, **options)
+    assert across.logprobs[-10:] == after.logprobs[-10:]
+
+
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(tmp_path):
+    config = tiny.SHAPE | {"model_type": "llama", "hidden_size": 60_000, "num_hidden_layers": 400}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ModelError, match=r"does not fit: its weights need .* GB.*int4"):
+        tiny.our_logits(str(tmp_path), [1])
 
 
 @pytest.mark.parametrize("source", ["HuggingFaceTB/SmolLM2-360M-Instruct", DEFAULT_MODEL])
 def test_real_weights_stay_within_the_kl_bound(source):
-    tokens = transformers.AutoTokenizer.from_pretrained(source)(PASSAGE)["input_ids"]
+    tokens = transformers.AutoTokenizer.from_pretrained(source)(tiny.PASSAGE)["input_ids"]
     divergence = tiny.mean_kl(tiny.expected_logits(source, tokens), tiny.our_logits(source, tokens))
     print(f"{source}: mean KL {divergence:.4f} over {len(tokens)} tokens")
     assert divergence <= 0.006
@@ -64,6 +114,9 @@ def test_each_instruction_set_is_right_and_blind_to_chunking_and_threads(tmp_pat
     source = tiny.save_tiny(tmp_path, "llama")
     whole = tiny.our_logits(source, tiny.TOKENS, instruction_set=isa.name)
     assert tiny.relative_error(tiny.expected_logits(source, tiny.TOKENS), whole) < 0.06
+    small = tiny.our_logits(source, tiny.TOKENS, instruction_set=isa.name, precision="int4")
+    assert tiny.relative_error(tiny.our_logits(source, tiny.TOKENS, precision="int4"), small) < 0.06
+    assert small.equal(tiny.our_logits(source, tiny.TOKENS, 1, instruction_set=isa.name, precision="int4"))
     for chunk in range(1, 8):
         parts = tiny.our_logits(
             source, tiny.TOKENS, chunk, instruction_set=isa.name, threads=chunk % 3 + 1

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from lastword.engine import cache
-from lastword.engine.checkpoint import Checkpoint
+from lastword.engine.files import open_checkpoint
 from lastword.engine.cpu import instructions
 from lastword.engine.cpu.logits import HostLogits
 from lastword.engine.cpu.native import kernels_for
@@ -73,7 +73,7 @@ def test_the_forward_pass_is_the_arithmetic_that_it_claims(tmp_path, monkeypatch
     x = x + project(gate / (1 + np.exp(-gate)) * up, "down_proj")
     expected = project(normalize(x, "norm"), "lm_head")
 
-    runner = load_runner(Checkpoint(source), EngineSettings())
+    runner = load_runner(open_checkpoint(source), EngineSettings())
     actual = runner.forward([Segment(tokens, 0, array("i", range(8)), 256)]).rows[:256, :301]
     runner.close()
     # A row is either the same to float precision, or has one rounding that fell the other way.

@@ -1,73 +1,40 @@
 """A model's config, read into the few numbers that the decoder runs on."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import msgspec
 
 from lastword.core.errors import ModelError
+from lastword.engine.cpu.families import FAMILIES, Family
 from lastword.engine.cpu.layout import GROUP
-
-
-@dataclass(frozen=True)
-class Family:
-    """How a `model_type` differs from Llama. Defaults are those of transformers' config classes."""
-
-    defaults: Mapping[str, Any] = field(default_factory=dict)
-    required: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
-    """Config keys, and the only values that the decoder runs rightly."""
-    multipliers: bool = False
-    mlp_size: str = "intermediate_size"
-    gate_and_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
-    down: str = "mlp.down_proj"
-
-
-FAMILIES = {
-    "llama": Family(),
-    "smollm3": Family(
-        defaults={
-            "rope_theta": 2e6,
-            "no_rope_layer_interval": 4,
-            "tie_word_embeddings": True,
-            "num_key_value_heads": 4,
-        },
-        required={"use_sliding_window": (None, False)},
-    ),
-    "granite": Family(multipliers=True),
-    "granitemoehybrid": Family(
-        defaults={
-            "position_embedding_type": None,
-            "num_local_experts": 8,
-            "layer_types": ["mamba"],
-        },
-        required={"num_local_experts": (0,), "position_embedding_type": ("rope", "nope", None)},
-        multipliers=True,
-        mlp_size="shared_intermediate_size",
-        gate_and_up=("shared_mlp.input_linear",),
-        down="shared_mlp.output_linear",
-    ),
-}
+from lastword.engine.cpu.rope import Rope, read_rope
 
 _REQUIRED: Mapping[str, tuple[Any, ...]] = {
     "hidden_act": (None, "silu", "swish"),
     "attention_bias": (None, False),
     "mlp_bias": (None, False),
     "quantization_config": (None,),
-    "partial_rotary_factor": (None, 1),
     "rope_interleaved": (None, False),
-    "rope_type": (None, "default"),
 }
-_ATTENTION_LAYERS = ("attention", "full_attention")
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 def padded(size: int) -> int:
     return -(-size // GROUP) * GROUP
 
 
+class Layer(NamedTuple):
+    rope: Rope | None
+    window: int
+    """How many positions a query sees, itself included; 0 for all."""
+
+
 @dataclass(frozen=True)
 class Architecture:
     family: Family
+    layers: tuple[Layer, ...]
     vocabulary_size: int
     context: int
     hidden_size: int
@@ -75,9 +42,8 @@ class Architecture:
     heads: int
     kv_heads: int
     head_size: int
-    rotated: tuple[bool, ...]
-    """For each layer, whether it uses RoPE."""
-    rope_theta: float
+    rotated_size: int
+    """A head's leading dimensions that RoPE turns."""
     epsilon: float
     tied: bool
     attention_scale: float
@@ -85,71 +51,105 @@ class Architecture:
     residual_scale: float
     logit_scale: float
 
-    @property
-    def layers(self) -> int:
-        return len(self.rotated)
 
+class _Config:
+    def __init__(self, family: Family, config: Mapping[str, Any]) -> None:
+        self.family = family
+        self.values = {**family.defaults, **config}
 
-def read_architecture(config: Mapping[str, Any]) -> Architecture:
-    """Raises `ModelError`, naming the key, for a model that the decoder would run wrongly."""
-    kind = config.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
-        raise ModelError(f"model_type {kind!r} is not supported; these are: {', '.join(FAMILIES)}")
-    family = FAMILIES[kind]
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    values = {**family.defaults, **config, "rope_type": rope.get("type"), **rope}
-    for key, allowed in {**_REQUIRED, **family.required}.items():
-        if values.get(key) not in allowed:
-            raise ModelError(f"{key} = {values.get(key)!r} is not supported for {kind} models")
-    for layer_type in values.get("layer_types") or family.defaults.get("layer_types", ()):
-        if layer_type not in _ATTENTION_LAYERS:
-            raise ModelError(f"layer_types holds {layer_type!r}, which is not supported")
-
-    def number(key: str, kind: type[float], default: float | None = None) -> Any:
-        value = default if values.get(key) is None else values[key]
+    def number(self, key: str, kind: type[float], default: float | None = None) -> Any:
+        value = default if self.values.get(key) is None else self.values[key]
         try:
             if msgspec.convert(value, kind) > 0:
                 return value
         except msgspec.ValidationError:
             pass
-        raise ModelError(f"config.json needs a positive {kind.__name__} for {key}, not {value!r}")
+        raise ModelError(f"the model's config needs a positive {kind.__name__} for {key}, not {value!r}")
 
-    def multiplier(key: str, otherwise: float = 1.0) -> float:
-        return float(number(key, float, 1.0)) if family.multipliers else otherwise
+    def multiplier(self, key: str, otherwise: float = 1.0) -> float:
+        return float(self.number(key, float, 1.0)) if self.family.multipliers else otherwise
+
+    def reads(self, key: str) -> bool:
+        return key in self.family.defaults
+
+    def layer_type(self, layer: int) -> str:
+        values = self.values
+        listed = values.get("layer_types") or self.family.defaults.get("layer_types")
+        kind = listed[min(layer, len(listed) - 1)] if listed else None
+        if kind not in (None, "attention", _FULL, *[_SLIDING] * self.family.windows):
+            raise ModelError(f"layer_types holds {kind!r}, which is not supported")
+        if kind:
+            return _SLIDING if kind == _SLIDING else _FULL
+        sliding = self.family.windows
+        if self.reads("sliding_window_pattern"):
+            sliding = bool((layer + 1) % values["sliding_window_pattern"])
+        elif self.reads("max_window_layers"):
+            sliding = values["use_sliding_window"] and layer >= values["max_window_layers"]
+        return _SLIDING if sliding else _FULL
+
+    def rope_settings(self, layer_type: str) -> dict[str, Any]:
+        values = self.values
+        given = values.get("rope_scaling") or values.get("rope_parameters") or {}
+        settings = {"rope_theta": values.get("rope_theta") or 1e4}
+        if self.reads("rope_local_base_freq") and layer_type == _SLIDING:
+            return {"rope_theta": values["rope_local_base_freq"], **given.get(_SLIDING, {})}
+        outer = ("partial_rotary_factor", "original_max_position_embeddings")
+        settings |= {key: values[key] for key in outer if values.get(key) is not None}
+        return settings | {k: v for k, v in given.get(layer_type, given).items() if v is not None}
+
+    def rotates(self, layer: int) -> bool:
+        values = self.values
+        if self.reads("position_embedding_type"):
+            return bool(values["position_embedding_type"] == "rope")
+        if not self.reads("no_rope_layer_interval"):
+            return True
+        listed = values.get("no_rope_layers")  # Despite its name, 1 is for a layer that uses RoPE.
+        if listed and len(listed) <= layer:
+            raise ModelError("no_rope_layers has fewer entries than there are layers")
+        return bool(listed[layer] if listed else (layer + 1) % values["no_rope_layer_interval"])
+
+
+def read_architecture(given: Mapping[str, Any]) -> Architecture:
+    """Raises `ModelError`, naming the key, for a model that the decoder would run wrongly."""
+    kind = given.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise ModelError(f"model_type {kind!r} is not supported; these are: {', '.join(FAMILIES)}")
+    family = FAMILIES[kind]
+    config = _Config(family, {**given, **(given.get("text_config") or {})})
+    values, number = config.values, config.number
+    for key, allowed in {**_REQUIRED, **family.required}.items():
+        if values.get(key) not in allowed:
+            raise ModelError(f"{key} = {values.get(key)!r} is not supported for {kind} models")
 
     hidden_size, heads = number("hidden_size", int), number("num_attention_heads", int)
     kv_heads = number("num_key_value_heads", int, heads)
     head_size = number("head_dim", int, hidden_size // heads)
-    if heads % kv_heads or head_size % 2:
+    rotated_size = int(head_size * config.rope_settings(_FULL).get("partial_rotary_factor", 1))
+    if heads % kv_heads or head_size % 2 or rotated_size % 2:
         raise ModelError("num_key_value_heads must divide the heads, and head_dim must be even")
+    context = number("max_position_embeddings", int, 2048)
+    types = [config.layer_type(layer) for layer in range(number("num_hidden_layers", int))]
+    ropes = {t: read_rope(config.rope_settings(t), rotated_size, context) for t in types if rotated_size}
+    window = number("sliding_window", int) if _SLIDING in types and values.get("sliding_window") else 0
+    scalar = number("query_pre_attn_scalar", float) if config.reads("query_pre_attn_scalar") else head_size
     return Architecture(
         family=family,
+        layers=tuple(
+            Layer(ropes.get(t) if config.rotates(index) else None, window * (t == _SLIDING))
+            for index, t in enumerate(types)
+        ),
         vocabulary_size=number("vocab_size", int),
-        context=number("max_position_embeddings", int, 2048),
+        context=context,
         hidden_size=hidden_size,
         mlp_size=number(family.mlp_size, int),
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        rotated=_rotated_layers(family, values, number("num_hidden_layers", int)),
-        rope_theta=float(number("rope_theta", float, 1e4)),
+        rotated_size=rotated_size,
         epsilon=number("rms_norm_eps", float, 1e-6),
         tied=bool(values.get("tie_word_embeddings")),
-        attention_scale=multiplier("attention_multiplier", head_size**-0.5),
-        embedding_scale=multiplier("embedding_multiplier"),
-        residual_scale=multiplier("residual_multiplier"),
-        logit_scale=1 / multiplier("logits_scaling"),
+        attention_scale=config.multiplier("attention_multiplier", scalar**-0.5),
+        embedding_scale=config.multiplier("embedding_multiplier", hidden_size**0.5 if family.scaled_embedding else 1),
+        residual_scale=config.multiplier("residual_multiplier"),
+        logit_scale=1 / config.multiplier("logits_scaling"),
     )
-
-
-def _rotated_layers(family: Family, values: Mapping[str, Any], layers: int) -> tuple[bool, ...]:
-    if "position_embedding_type" in family.defaults:
-        return (values["position_embedding_type"] == "rope",) * layers
-    if "no_rope_layer_interval" not in family.defaults:
-        return (True,) * layers
-    every = values["no_rope_layer_interval"]
-    # Despite its name, `no_rope_layers` holds 1 for a layer that uses RoPE.
-    listed = values.get("no_rope_layers") or [(layer + 1) % every for layer in range(layers)]
-    if len(listed) < layers:
-        raise ModelError(f"no_rope_layers has {len(listed)} entries for {layers} layers")
-    return tuple(map(bool, listed[:layers]))

@@ -2,10 +2,10 @@
 
 Every product multiplies *rows* by a *panel* of 32 columns, 32 inputs (a *group*) at a time.
 
-    row group     32 integers, a float32 scale, an int32 offset
+    row group     32 integers, a float32 scale, an int32 offset, their negated float32 sum
     panel group   for each 4 bytes of a row group, those inputs of all 32 columns; then 32 scales
 
-Everything is 8-bit but keys and queries, whose outliers need 16. A block of keys is a panel whose
+Rows are 8-bit but for queries, which like keys need 16 bits for their outliers. A block of keys is a panel whose
 columns are positions, and a block of values is one panel group for each 32 dimensions of a head.
 """
 
@@ -24,32 +24,39 @@ LINE = 64
 
 
 class Encoding(NamedTuple):
-    """The integers of a product, and the scales that follow them in a panel group."""
+    """The integers of a product, and the bytes that follow them in a panel group for each column."""
 
     name: str
     item_bytes: int
+    """In a row."""
+    bits: int
+    """In a panel."""
     scale_bytes: int
 
     @property
     def row_group(self) -> int:
-        return GROUP * self.item_bytes + 8
+        return GROUP * self.item_bytes + 12
 
     @property
     def panel_items(self) -> int:
-        return GROUP * COLUMNS * self.item_bytes
+        return GROUP * COLUMNS * self.bits // 8
 
     @property
     def panel_group(self) -> int:
         return self.panel_items + COLUMNS * self.scale_bytes
 
 
-WEIGHTS = Encoding("weights", 1, 2)
+WEIGHTS = Encoding("weights", 1, 8, 2)
 """Stored plus 128, since x86 multiplies unsigned by signed bytes. A row's offset undoes that."""
-KEYS = Encoding("keys", 2, 4)
-VALUES = Encoding("values", 1, 0)
+NIBBLES = Encoding("nibbles", 1, 4, 4)
+"""A byte holds an input's weight, and above it that of the fourth input on. After the float16 scales
+come float16 minimums, which a row's sum takes off."""
+KEYS = Encoding("keys", 2, 16, 4)
+VALUES = Encoding("values", 1, 8, 0)
 """Signed, since their rows, the attention weights, are never negative. A position's scale is folded
 into its weight, so columns have none. Their groups lie in different blocks, so a tile is given a
 list of addresses in place of a panel."""
+MATRICES = {8: WEIGHTS, 4: NIBBLES}
 
 BYTE_LIMIT = 127
 SHORT_LIMIT = 8191
@@ -80,11 +87,13 @@ class Kind(IntEnum):
     ADD = 2
     """The same, added to the target."""
     GATE = 3
-    """Int8 rows times alternating gate and up panels, to int8 rows of silu(gate) * up."""
+    """Int8 rows times alternating gate and up panels, to int8 rows of activation(gate) * up."""
     ROTATE = 4
     """Float Q, K and V rows to int16 queries and cache entries, with RoPE."""
     ATTEND = 5
     """Queries and the cache to int8 rows."""
+    ADD_NORM = 6
+    """Float rows, RMS-normalised and added to the target."""
 
 
 def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
@@ -92,15 +101,17 @@ def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
     return np.dtype(fields, align=True)
 
 
-OPERATION = _record("kind source target weights inputs outputs cache wanted_only")
-"""One stage of the forward pass. `weights` is a matrix, a norm's gains, or RoPE's angles.
+OPERATION = _record(
+    "kind source target weights bits inputs outputs stride gelu angles biases cache window wanted_only"
+)
+"""One stage of the forward pass. `weights` is a matrix, or gains; for `ROTATE`, Q's and then K's.
 
 `wanted_only` limits it to the rows whose logits are wanted, which come first in a batch.
 """
 
 PLAN = _record(
     "operations operation_count threads cursors unfinished scratch scratch_bytes"
-    " hidden_size heads kv_heads head_size head_bytes block_bytes row_capacity"
+    " hidden_size heads kv_heads head_size unpadded_head_size head_bytes block_bytes row_capacity"
     " positions tables bundles epoch_at",
     "epsilon query_scale",
 )

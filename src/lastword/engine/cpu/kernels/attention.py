@@ -1,11 +1,9 @@
-"""RoPE, the KV cache's writes, and causal attention over its blocks.
-
-Queries are stored by KV head, then row, then head within the group. So the queries that read the
-same keys are neighbours, and share each load.
-"""
+"""Causal attention over the KV cache's blocks."""
 
 import numpy as np
 
+from lastword.engine.cpu.kernels.products import inverse_rms
+from lastword.engine.cpu.kernels.vectors import keep_lanes
 from lastword.engine.cpu.kernels.language import (
     Operation,
     Plan,
@@ -53,8 +51,8 @@ from lastword.engine.cpu.layout import (
     VALUES,
 )
 
-KEY_GROUP = KEYS.panel_group
-VALUE_GROUP = VALUES.panel_group
+from lastword.engine.cpu.kernels.rotation import KEY_GROUP, VALUE_GROUP, keys_at
+
 SCORE_ROW = (SPAN + 2 * LANES) * 4
 """A span's scores, then each block's scale and its inverse."""
 SPAN_BLOCKS = SPAN // BLOCK
@@ -65,78 +63,15 @@ tile_values = external("tile_values", 10)
 
 
 @kernel
-def _keys(plan: Plan, op: Operation, table: int, position: int, kv_head: int) -> int:
-    """Where a head's keys start in the block that holds a position. Its values follow them."""
-    block = int32s(table)[position // BLOCK]
-    return op.cache + block * plan.block_bytes + kv_head * plan.head_bytes
-
-
-@kernel
-def _rotate_head(head: int, angles: int, size: int) -> None:
-    half = size // 2
-    for i in range(0, half, LANES):
-        x, y = load(head, i), load(head, half + i)
-        cos, sin = load(angles, i), load(angles, half + i)
-        store(head, i, x * cos - y * sin)
-        store(head, half + i, y * cos + x * sin)
-
-
-@kernel
-def _cache_key(key: int, size: int, keys: int, slot: int, scratch: int) -> None:
-    for i in range(0, size, GROUP):
-        quantize_shorts(scratch, load(key, i), load(key, i + LANES))
-        for pair in range(GROUP // 2 + 1):  # The scale follows the pairs in both layouts.
-            int32s(keys)[pair * COLUMNS + slot] = int32s(scratch)[pair]
-        keys += KEY_GROUP
-
-
-@kernel
-def _cache_value(value: int, size: int, values: int, slot: int, scratch: int) -> None:
-    peaks = splat(TINY)
-    for i in range(0, size, LANES):
-        peaks = maximum(peaks, magnitude(load(value, i)))
-    scale = largest(peaks) / BYTE_LIMIT
-    for part in range(size // COLUMNS):
-        low, high = load(value, part * COLUMNS), load(value, part * COLUMNS + LANES)
-        store_bytes(scratch, low * (1.0 / scale), high * (1.0 / scale))
-        # Four positions share each int32, and other threads may be writing the other three.
-        lanes = int8s(values + part * VALUE_GROUP + slot // 4 * COLUMNS * 4 + slot % 4)
-        for column in range(COLUMNS):
-            lanes[4 * column] = int8s(scratch)[column]
-    floats(values + size // COLUMNS * VALUE_GROUP)[slot] = scale
-
-
-@kernel
-def rotate(plan: Plan, op: Operation, task: int, scratch: int) -> None:
-    """Store one row's queries, key and value for one KV head."""
-    row, kv_head = divmod(task, plan.kv_heads)
-    size, sharing = plan.head_size, plan.heads // plan.kv_heads
-    # A row of the source holds, for each KV head: its queries, its key, its value.
-    head = op.source + task * (sharing + 2) * size * 4
-    if op.weights:
-        for index in range(sharing + 1):
-            _rotate_head(head + index * size * 4, op.weights + row * size * 4, size)
-    groups = size // GROUP
-    target = op.target + (kv_head * plan.row_capacity + row) * sharing * groups * SHORT_GROUP
-    for i in range(0, sharing * size, GROUP):
-        low, high = load(head, i), load(head, i + LANES)
-        quantize_shorts(target, low * plan.query_scale, high * plan.query_scale)
-        target += SHORT_GROUP
-    position = int64s(plan.positions)[row]
-    keys = _keys(plan, op, int64s(plan.tables)[row], position, kv_head)
-    key = head + sharing * size * 4
-    _cache_key(key, size, keys, position % BLOCK, scratch)
-    _cache_value(key + size * 4, size, keys + groups * KEY_GROUP, position % BLOCK, scratch)
-
-
-@kernel
-def _fade(scores: int, visible: int, width: int, state: int, size: int) -> None:
+def _fade(scores: int, hidden: int, visible: int, width: int, state: int, size: int) -> None:
     """Hide what a query cannot see of a span, and rescale what it has gathered for the new best score.
 
     `state` holds its running output, then a vector with its best score, then its sum of weights.
     """
     for i in range(max(visible, 0) // LANES * LANES, width, LANES):
         store(scores, i, keep_first(load(scores, i), visible - i, -INFINITY))
+    for i in range(0, min(hidden, width), LANES):
+        store(scores, i, keep_lanes(load(scores, i), -1 << min(hidden - i, LANES), -INFINITY))
     before = low = high = load(state, size)
     for i in range(0, width, BLOCK):
         low, high = maximum(low, load(scores, i)), maximum(high, load(scores, i + LANES))
@@ -179,7 +114,7 @@ def _upcoming(plan: Plan, op: Operation, kv_head: int, row: int, position: int, 
     if position > int64s(plan.positions)[row]:
         position, row = 0, min(row + 1, int64s(plan.epoch_at)[ROWS] - 1)
     position = min(position + more * BLOCK, int64s(plan.positions)[row])
-    return _keys(plan, op, int64s(plan.tables)[row], position, kv_head)
+    return keys_at(plan, op, int64s(plan.tables)[row], position, kv_head)
 
 
 @kernel
@@ -207,16 +142,17 @@ def attend(plan: Plan, op: Operation, kv_head: int, bundle: int, scratch: int) -
         for i in range(0, size + 2 * LANES, LANES):
             store(states + q * state_row, i, splat(-INFINITY if i == size else 0.0))
 
-    for start in range(0, length, SPAN):
+    earliest = max(int64s(plan.positions)[first // sharing] + 1 - op.window, 0) if op.window else 0
+    for start in range(earliest // SPAN * SPAN, length, SPAN):
         blocks = (min(SPAN, length - start) + BLOCK - 1) // BLOCK
         for block in range(blocks):
-            keys = _keys(plan, op, table, start + block * BLOCK, kv_head)
+            keys = keys_at(plan, op, table, start + block * BLOCK, kv_head)
             values = keys + groups * KEY_GROUP
             for part in range(groups):
                 int64s(panels)[part * SPAN_BLOCKS + block] = values + part * VALUE_GROUP
             for offset in range(0, groups * VALUE_GROUP + BLOCK * 4, LINE):
                 prefetch(values + offset)
-            ahead = _keys(plan, op, table, start + min(block + 2, blocks - 1) * BLOCK, kv_head)
+            ahead = keys_at(plan, op, table, start + min(block + 2, blocks - 1) * BLOCK, kv_head)
             lines = KEY_GROUP // LINE if block + 2 < blocks else 1
             for q in range(0, count, tall):
                 source, target = queries + q * query_row, scores + q * SCORE_ROW + block * BLOCK * 4
@@ -230,7 +166,8 @@ def attend(plan: Plan, op: Operation, kv_head: int, bundle: int, scratch: int) -
             store(scales, i, keep_first(load(stored, i % BLOCK), length - start - i, 0.0))
         for q in range(count):
             visible = int64s(plan.positions)[(first + q) // sharing] + 1 - start
-            _fade(scores + q * SCORE_ROW, visible, blocks * BLOCK, states + q * state_row, size)
+            hidden = visible - op.window if op.window else 0
+            _fade(scores + q * SCORE_ROW, hidden, visible, blocks * BLOCK, states + q * state_row, size)
         for q in range(count):
             _weigh(scores + q * SCORE_ROW, blocks, scales, states + q * state_row + size * 4, peaks)
         for q in range(count):

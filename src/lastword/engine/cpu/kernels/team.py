@@ -10,7 +10,8 @@ a task, because its epoch is wrong.
 
 from lastword.engine.cpu import layout
 from lastword.engine.cpu.kernels import emit
-from lastword.engine.cpu.kernels.attention import attend, rotate
+from lastword.engine.cpu.kernels.attention import attend
+from lastword.engine.cpu.kernels.rotation import rotate
 from lastword.engine.cpu.kernels.emit import I32, I64, Builder
 from lastword.engine.cpu.kernels.language import (
     Operation,
@@ -23,7 +24,7 @@ from lastword.engine.cpu.kernels.language import (
     plan_at,
     primitive,
 )
-from lastword.engine.cpu.kernels.products import WEIGHT_GROUP, gate, normalize, project
+from lastword.engine.cpu.kernels.products import add_normalized, panel_bytes, gate, normalize, project
 from lastword.engine.cpu.kernels.vectors import prefetch
 from lastword.engine.cpu.layout import (
     BUNDLES,
@@ -38,7 +39,7 @@ from lastword.engine.cpu.layout import (
 )
 
 OPERATION_BYTES = layout.OPERATION.itemsize
-NORM, PROJECT, ADD, GATE, ROTATE, ATTEND = (int(kind) for kind in Kind)
+NORM, PROJECT, ADD, GATE, ROTATE, ATTEND, ADD_NORM = (int(kind) for kind in Kind)
 FIELD = 20
 FIELD_MASK = (1 << FIELD) - 1
 EPOCH_MASK = (1 << 23) - 1
@@ -97,7 +98,7 @@ def _claim(cursor: int, epoch: int, own: bool) -> int:
 def _task_count(plan: Plan, op: Operation) -> int:
     step = int64s(plan.epoch_at)
     rows: int = step[ROWS + op.wanted_only]
-    if op.kind == NORM or rows == 0:
+    if op.kind in (NORM, ADD_NORM) or rows == 0:
         return rows
     if op.kind == ROTATE:
         return rows * plan.kv_heads
@@ -111,6 +112,8 @@ def _run_task(plan: Plan, op: Operation, task: int, scratch: int) -> None:
     step = int64s(plan.epoch_at)
     if op.kind == NORM:
         normalize(plan, op, task)
+    elif op.kind == ADD_NORM:
+        add_normalized(plan, op, task)
     elif op.kind == GATE:
         gate(op, task, step[ROWS + op.wanted_only], scratch)
     elif op.kind == ROTATE:
@@ -129,7 +132,7 @@ def _next_weights(plan: Plan, index: int, thread: int) -> int:
         op = operation_at(plan.operations + following * OPERATION_BYTES)
         if PROJECT <= op.kind <= GATE:
             panel = op.outputs // COLUMNS * thread // plan.threads * (2 if op.kind == GATE else 1)
-            return op.weights + panel * (op.inputs // GROUP) * WEIGHT_GROUP
+            return op.weights + panel * panel_bytes(op)
     return plan.operations
 
 

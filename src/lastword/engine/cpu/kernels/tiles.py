@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, assert_never
 
 from llvmlite import ir
 
+from lastword.engine.cpu.layout import NIBBLES
 from lastword.engine.cpu.instructions import Dot, InstructionSet
 from lastword.engine.cpu.kernels import emit
 from lastword.engine.cpu.kernels.emit import F32, I8, I16, I32, I64, Builder, Value, vector
@@ -33,7 +34,7 @@ class Arguments(NamedTuple):
 def module_for(isa: InstructionSet) -> Any:
     """An LLVM module that defines the tiles, `tile_rows` and `spin_hint`."""
     module = ir.Module("tiles")
-    for encoding in (WEIGHTS, KEYS, VALUES):
+    for encoding in (WEIGHTS, NIBBLES, KEYS, VALUES):
         b = _define(module, f"tile_{encoding.name}", len(Arguments._fields))
         b.function.attributes.add("noinline")
         arguments = Arguments(*b.function.args)
@@ -114,7 +115,11 @@ def _tile(
             if encoding.scale_bytes:
                 scale = b.fmul(scale, _column_scales(b, isa, encoding, panel, column))
             total = totals[row, column]
-            b.store(emit.multiply_add(b, b.sitofp(exact, floats), scale, b.load(total)), total)
+            grown = emit.multiply_add(b, b.sitofp(exact, floats), scale, b.load(total))
+            if encoding is NIBBLES:
+                summed = emit.broadcast(b, emit.read(b, F32, inputs[row], GROUP + 8), isa.lanes)
+                grown = emit.multiply_add(b, summed, _column_scales(b, isa, encoding, panel, COLUMNS + column), grown)
+            b.store(grown, total)
 
     for (row, column), total in totals.items():
         emit.write(b, b.load(total), targets[row], column * 4)
@@ -136,9 +141,9 @@ def _group_sums(
     for row, source in enumerate(inputs):
         start = emit.read(b, I32, source, item_bytes + 4) if unsigned_panel else I32(0)
         sums.update({(row, column): emit.broadcast(b, start, isa.lanes) for column in columns})
-    dot = {WEIGHTS: _dot_weights, KEYS: _dot_shorts, VALUES: _dot_bytes}[encoding]
+    dot = {WEIGHTS: _dot_weights, NIBBLES: _dot_nibbles, KEYS: _dot_shorts, VALUES: _dot_bytes}[encoding]
     for offset in range(0, item_bytes, 4):
-        stored = {c: emit.read(b, integers, panel, offset * COLUMNS + c * 4) for c in columns}
+        stored = {column: _stored(b, integers, encoding, panel, offset, column) for column in columns}
         for row, source in enumerate(inputs):
             items = emit.broadcast(b, emit.read(b, I32, source, offset), isa.lanes)
             for column in columns:
@@ -151,18 +156,27 @@ def _group_sums(
     return sums
 
 
+def _stored(b: Builder, kind: Any, encoding: Encoding, panel: Value, offset: int, column: int) -> Value:
+    """The columns' items for the four bytes at an offset into a row group."""
+    if encoding is not NIBBLES:
+        return emit.read(b, kind, panel, offset * COLUMNS + column * 4)
+    both = emit.read(b, kind, panel, offset // 8 * 4 * COLUMNS + column * 4)
+    return b.and_(b.lshr(both, emit.constant(kind, offset % 8)), emit.constant(kind, 0x0F0F0F0F))
+
+
 def _column_scales(
     b: Builder, isa: InstructionSet, encoding: Encoding, panel: Value, column: int
 ) -> Value:
     floats = vector(F32, isa.lanes)
-    offset = encoding.panel_items + column * encoding.scale_bytes
-    if encoding.scale_bytes == 4:
-        return emit.read(b, floats, panel, offset)
+    if encoding is KEYS:
+        return emit.read(b, floats, panel, encoding.panel_items + column * 4)
+    offset = encoding.panel_items + column * 2
     if isa.dot is not Dot.PLAIN:
         return b.fpext(emit.read(b, vector(ir.HalfType(), isa.lanes), panel, offset), floats)
-    # Without a float16 instruction: move the bits of a positive half, then fix the exponent.
-    bits = b.zext(emit.read(b, vector(I16, isa.lanes), panel, offset), vector(I32, isa.lanes))
-    moved = b.bitcast(b.shl(bits, emit.constant(bits.type, 13)), floats)
+    # Without a float16 instruction: move the bits of a half, then fix the exponent.
+    bits = b.sext(emit.read(b, vector(I16, isa.lanes), panel, offset), vector(I32, isa.lanes))
+    kept = emit.constant(bits.type, ~0x70000000)
+    moved = b.bitcast(b.and_(b.shl(bits, emit.constant(bits.type, 13)), kept), floats)
     return b.fmul(moved, emit.constant(floats, 2.0**112))
 
 
@@ -178,6 +192,10 @@ def _dot_weights(
         items = emit.call(b, "llvm.x86.avx2.psign.b", octets, b.bitcast(items, octets), weights)
         weights = emit.call(b, "llvm.abs.v32i8", octets, weights, ir.IntType(1)(0))
     return _dot_bytes(b, isa, sums, weights, items)
+
+
+def _dot_nibbles(b: Builder, isa: InstructionSet, sums: Value, items: Value, stored: Value) -> Value:
+    return _dot_bytes(b, isa, sums, stored, items)
 
 
 def _dot_bytes(b: Builder, isa: InstructionSet, sums: Value, first: Value, second: Value) -> Value:

@@ -1,13 +1,15 @@
-"""The one decoder: an architecture, written out as the operations that the kernels run."""
+"""The CPU runner: its buffers, and a step's rows laid out for the kernels."""
 
 import mmap
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from lastword.engine.cpu.program import Buffers, Program
+from lastword.engine.cpu.rope import Rope
 from lastword.core.errors import ModelError
 from lastword.engine.cpu import layout
 from lastword.engine.cpu.architecture import Architecture, padded
@@ -23,6 +25,26 @@ _WARM_BYTES = 192 << 20
 _LOG2_E = 1.4426950408889634
 
 
+def _records(rows: Sequence[Mapping[str, float]], dtype: np.dtype[np.void]) -> NDArray[np.void]:
+    return np.array([tuple(row.get(name, 0) for name in dtype.names or ()) for row in rows], dtype)
+
+
+class _Angles:
+    """Each row's cosines and then its sines. Dimensions that RoPE leaves alone turn by nothing."""
+
+    def __init__(self, rope: Rope, table: NDArray[np.float32]) -> None:
+        self.table = table
+        self._amplitude = rope.amplitude
+        self._frequencies = np.array([rope.frequencies, rope.far_frequencies], np.float32)
+        table[:, 0] = 1
+
+    def fill(self, positions: NDArray[np.int64], far: NDArray[np.int64]) -> None:
+        angles = (positions[:, None].astype(np.float32) * self._frequencies[far]).astype(float)
+        rows, pairs = angles.shape
+        self.table[:rows, 0, :pairs] = np.cos(angles) * self._amplitude
+        self.table[:rows, 1, :pairs] = np.sin(angles) * self._amplitude
+
+
 class CpuRunner:
     """Implements `Runner`."""
 
@@ -36,8 +58,8 @@ class CpuRunner:
         self._weights = weights
         self._memory: list[NDArray[Any]] = []
         head = padded(model.head_size)
-        self._layer_bytes = model.kv_heads * layout.head_bytes(head)
-        block_bytes = model.layers * self._layer_bytes
+        layer_bytes = model.kv_heads * layout.head_bytes(head)
+        block_bytes = len(model.layers) * layer_bytes
         self.vocabulary_size = model.vocabulary_size
         self.block_count = kv_bytes // block_bytes
         self.context = min(model.context, self.block_count * BLOCK)
@@ -46,15 +68,19 @@ class CpuRunner:
 
         self._cache = self._allocate(np.uint8, self.block_count, block_bytes)
         self._hidden = self._allocate(np.float32, MAX_ROWS, padded(model.hidden_size))
-        self._angles = self._allocate(np.float32, MAX_ROWS, 2, head // 2)
-        self._rows = self._allocate(np.int64, 2, MAX_ROWS)
+        ropes = {layer.rope for layer in model.layers if layer.rope}
+        self._angles = {rope: _Angles(rope, self._allocate(np.float32, MAX_ROWS, 2, head // 2)) for rope in ropes}
+        self.switch_at = next((rope.switch_at for rope in ropes), None)
+        self._rows = self._allocate(np.int64, 3, MAX_ROWS)
         self._bundles = self._allocate(np.int64, 2 * MAX_ROWS * model.heads)
         logits = self._allocate(np.float32, MAX_ROWS, padded(model.vocabulary_size))
         self._logits = HostLogits(kernels, logits)
-        exponents = np.arange(0, model.head_size, 2, dtype=np.float32) / model.head_size
-        self._frequencies = 1 / np.float32(model.rope_theta) ** exponents
 
-        operations = np.array(list(self._operations()), layout.OPERATION)
+        caches = [self._cache.ctypes.data + layer * layer_bytes for layer in range(len(model.layers))]
+        angles = {rope: each.table.ctypes.data for rope, each in self._angles.items()}
+        buffers = Buffers(self._hidden.ctypes.data, logits.ctypes.data, angles, caches)
+        program = Program(model, weights, buffers, lambda size: self._reserve(MAX_ROWS * size))
+        operations = _records(list(program.operations()), layout.OPERATION)
         scratch_bytes = layout.scratch_bytes(head, MAX_ROWS)
         fields = {
             "operations": operations.ctypes.data,
@@ -68,6 +94,7 @@ class CpuRunner:
             "heads": model.heads,
             "kv_heads": model.kv_heads,
             "head_size": head,
+            "unpadded_head_size": model.head_size,
             "head_bytes": layout.head_bytes(head),
             "block_bytes": block_bytes,
             "row_capacity": MAX_ROWS,
@@ -78,7 +105,7 @@ class CpuRunner:
             "epsilon": model.epsilon,
             "query_scale": model.attention_scale * _LOG2_E,
         }
-        plan = np.array([tuple(fields[name] for name in layout.PLAN.names or ())], layout.PLAN)
+        plan = _records([fields], layout.PLAN)
         self._memory += [operations, plan]
         self._team = Team(kernels, plan.ctypes.data, threads)
 
@@ -93,39 +120,13 @@ class CpuRunner:
     def _reserve(self, size: int) -> int:
         return self._allocate(np.uint8, size).ctypes.data
 
-    def _operations(self) -> Iterator[tuple[int, ...]]:
-        """Rows of (kind, source, target, weights, inputs, outputs, cache, wanted_only)."""
-        model, at = self._model, self._weights.address
-        width, mlp = padded(model.hidden_size), padded(model.mlp_size)
-        attention = model.heads * padded(model.head_size)
-        qkv = attention + 2 * model.kv_heads * padded(model.head_size)
-        hidden, logits = self._hidden.ctypes.data, self._logits.rows
-        projected = self._reserve(MAX_ROWS * qkv * 4)
-        queries = self._reserve(MAX_ROWS * attention // GROUP * KEYS.row_group)
-        normed = self._reserve(MAX_ROWS * width // GROUP * WEIGHTS.row_group)
-        mixed = self._reserve(MAX_ROWS * max(attention, mlp) // GROUP * WEIGHTS.row_group)
-        for layer, rotated in enumerate(model.rotated):
-            cache = self._cache.ctypes.data + layer * self._layer_bytes
-            angles = self._angles.ctypes.data if rotated else 0
-            # Once the last layer has its keys and values, a row matters only for its own logits.
-            last = layer == model.layers - 1
-            yield Kind.NORM, hidden, normed, at[f"{layer}.attention_norm"], width, width, 0, False
-            yield Kind.PROJECT, normed, projected, at[f"{layer}.qkv"], width, qkv, 0, False
-            yield Kind.ROTATE, projected, queries, angles, qkv, attention, cache, False
-            yield Kind.ATTEND, queries, mixed, 0, attention, attention, cache, last
-            yield Kind.ADD, mixed, hidden, at[f"{layer}.out"], attention, width, 0, last
-            yield Kind.NORM, hidden, normed, at[f"{layer}.mlp_norm"], width, width, 0, last
-            yield Kind.GATE, normed, mixed, at[f"{layer}.gate"], width, mlp, 0, last
-            yield Kind.ADD, mixed, hidden, at[f"{layer}.down"], mlp, width, 0, last
-        yield Kind.NORM, hidden, normed, at["norm"], width, width, 0, True
-        yield Kind.PROJECT, normed, logits.ctypes.data, at["head"], width, logits.shape[1], 0, True
-
     def forward(self, segments: Sequence[Segment]) -> HostLogits:
         model = self._model
         sharing = model.heads // model.kv_heads
         tokens: list[int] = []
         positions: list[int] = []
         tables: list[int] = []
+        far: list[bool] = []
         bundles: list[int] = []
 
         def add_rows(segment: Segment, start: int, end: int) -> None:
@@ -135,6 +136,7 @@ class CpuRunner:
             tokens.extend(segment.tokens[start:end])
             positions.extend(range(segment.start + start, segment.start + end))
             tables.extend([segment.blocks.buffer_info()[0]] * (end - start))
+            far.extend([segment.far] * (end - start))
 
         for segment in segments:
             # The kernels check no bounds.
@@ -146,14 +148,13 @@ class CpuRunner:
                 add_rows(segment, 0, len(segment.tokens) - segment.wanted)
 
         rows = len(tokens)
-        self._rows[:, :rows] = positions, tables
+        self._rows[:, :rows] = positions, tables, far
         self._bundles[: len(bundles)] = bundles
         hidden = self._hidden[:rows, : model.hidden_size]
         hidden[:] = self._weights.embedding[tokens]
         hidden *= model.embedding_scale
-        angles = (self._rows[0, :rows, None].astype(np.float32) * self._frequencies).astype(float)
-        self._angles[:rows, 0, : angles.shape[1]] = np.cos(angles)
-        self._angles[:rows, 1, : angles.shape[1]] = np.sin(angles)
+        for angles in self._angles.values():
+            angles.fill(self._rows[0, :rows], self._rows[2, :rows])
         self._team.run(rows, wanted_rows, len(bundles) // 2, wanted_bundles)
         self._logits.rows[:wanted_rows, model.vocabulary_size :] = -np.inf
         return self._logits

@@ -1,0 +1,14 @@
+"""A model's files, in Hugging Face's layout or as GGUF, behind one `Checkpoint` interface."""
+
+from lastword.engine.files.checkpoint import Checkpoint
+
+
+def open_checkpoint(source: str) -> Checkpoint:
+    """A Hugging Face id, a folder, a `.gguf` file, or `ID:FILE.gguf`."""
+    if source.lower().endswith(".gguf"):
+        from lastword.engine.files.gguf import GgufCheckpoint
+
+        return GgufCheckpoint(source)
+    from lastword.engine.files.safetensors import FolderCheckpoint
+
+    return FolderCheckpoint(source)

@@ -1,0 +1,60 @@
+"""What the engine needs from a model's files. Names and settings are always Hugging Face's."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lastword.core.errors import ModelError
+
+Array: TypeAlias = NDArray[Any]
+
+
+class Groups(NamedTuple):
+    """Rows in groups of 32 weights. A weight is `scale * code - minimum`."""
+
+    codes: Array
+    """(rows, groups, 32): signed with 8 bits, and 0 to 15 with 4."""
+    scales: Array
+    minimums: Array
+
+
+class Tensor(Protocol):
+    def values(self, rows: Array | slice) -> Array: ...
+
+    def groups(self, rows: Array) -> Groups:
+        """As the file holds them. Only for a tensor that has `Checkpoint.bits`."""
+
+
+class Checkpoint(Protocol):
+    source: str
+    config: dict[str, Any]
+
+    @property
+    def identity(self) -> object:
+        """Changes when the weights do."""
+
+    def text(self, name: str) -> str | None:
+        """The text of `tokenizer.json` or `chat_template.jinja`."""
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """A JSON file's object, or an empty one if the model has no such file."""
+
+    def bits(self, name: str) -> int | None:
+        """4 or 8 for a tensor that is already in groups which the kernels can take as they are."""
+
+    def dtype(self, name: str) -> np.dtype[Any]:
+        """The smallest type that holds a tensor's values."""
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+
+
+def identity_of(files: Iterable[Path]) -> list[tuple[str, int, int]]:
+    return [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in sorted(set(files))]
+
+
+def check_shape(name: str, actual: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    if actual != expected:
+        raise ModelError(f"{name} has shape {actual}, but the model's config implies {expected}")
