@@ -15,6 +15,11 @@ if __name__ == "__main__":
     tokens = transformers.AutoTokenizer.from_pretrained(options.model)(tiny.PASSAGE)["input_ids"]
     expected = tiny.expected_logits(options.model, tokens)
     print_row(f"{options.model}, {len(tokens)} tokens", "Mean KL", header=True)
-    runs = [(name, options.model, name) for name in ("int8", "int4")] + [(f, f, "int8") for f in options.gguf]
+    runs = [(name, options.model, name) for name in ("int8", "int4")] + [
+        (f, f, "int8") for f in options.gguf
+    ]
     for name, source, precision in runs:
-        print_row(name, f"{tiny.mean_kl(expected, tiny.our_logits(source, tokens, precision=precision)):.4f}")
+        print_row(
+            name,
+            f"{tiny.mean_kl(expected, tiny.our_logits(source, tokens, precision=precision)):.4f}",
+        )

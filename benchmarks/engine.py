@@ -40,7 +40,7 @@ def servers(stack, options, streams, *flags):
 
 def over_http(server):
     def seconds(prompts, tokens):
-        body = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        body = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True, "stream": False}
         timing = timed(server.url, at_once([body | {"prompt": prompt} for prompt in prompts]))
         assert timing.completion_tokens == tokens * len(prompts)
         return timing.seconds

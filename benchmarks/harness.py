@@ -77,8 +77,12 @@ class Timing:
 
 
 async def ask(session, url, body, timing):
-    """One streamed request. Returns the reply's text."""
+    """One request, streamed unless it says not. Returns the reply's text."""
     path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    if body.get("stream") is False:
+        async with session.post(url + path, json=body) as response:
+            timing.completion_tokens += (await response.json())["usage"]["completion_tokens"]
+        return None
     body = body | {"stream": True, "stream_options": {"include_usage": True}}
     began, last, pieces, usage = time.perf_counter(), None, [], None
     async with session.post(url + path, json=body) as response:

@@ -9,12 +9,12 @@ import numpy as np
 from llvmlite import ir
 
 from lastword.engine import machine
-from lastword.engine.files import open_checkpoint
 from lastword.engine.cpu import instructions, layout
 from lastword.engine.cpu.architecture import read_architecture
 from lastword.engine.cpu.kernels import emit, tiles
 from lastword.engine.cpu.kernels.emit import I32, I64
 from lastword.engine.cpu.weights import Weights
+from lastword.engine.files import open_checkpoint
 
 _CHAINS = 12
 
@@ -99,6 +99,10 @@ def ceiling(source, limits, streams, *, decoding, position):
         return products / work
     weights = (body + head) * layout.WEIGHTS.panel_group / layout.WEIGHTS.panel_items
     kv = (
-        len(model.layers) * model.kv_heads * layout.head_bytes(model.head_size) * position / layout.BLOCK
+        len(model.layers)
+        * model.kv_heads
+        * layout.head_bytes(model.head_size)
+        * position
+        / layout.BLOCK
     )
     return min(streams * bandwidth / (weights + streams * kv), products / (work + head))

@@ -58,6 +58,12 @@ class Struct(msgspec.Struct):
     age: int
 
 
+class Even(pydantic.RootModel[int]):
+    def model_post_init(self, _):
+        if self.root % 2:
+            raise ValueError("odd")
+
+
 class Model(pydantic.BaseModel):
     name: str
     age: int
@@ -133,3 +139,9 @@ lastword.Generator({SMALL!r}).generate("a", max_tokens=1)
 assert not {{"torch", "transformers", "numba"}} & sys.modules.keys()
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_an_answer_that_a_validator_refuses_keeps_its_result():
+    with Generator(scripted("7")) as generator:
+        result = generator.generate(HI, response_format=Even)
+    assert (result.text, result.parsed, "odd" in str(result.parse_error)) == ("7", None, True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import msgspec
@@ -30,6 +31,8 @@ class Call:
         limits: Limits,
         on_text: OnText = None,
         on_token: OnToken = None,
+        *,
+        live: bool = True,
     ) -> None:
         body = dict(options)
         self._type: Any = body.get("response_format")
@@ -39,7 +42,7 @@ class Call:
             named = {"name": "answer", "schema": _schema_of(self._type)}
             body["response_format"] = {"type": "json_schema", "json_schema": named}
         request = with_detectors(_read(prompt, body))
-        self.request = msgspec.structs.replace(request, token_ids=True, stream=True)
+        self.request = msgspec.structs.replace(request, token_ids=True, stream=live)
         if on_token:  # Then ids are not merely nice to have, and a guard that hides must refuse.
             request.origin.body["return_token_ids"] = True
         limits.check(self.request)
@@ -57,15 +60,22 @@ class Call:
     def finish(self, result: Result) -> Result:
         if self._type is None:
             return result
-        choices = [dataclasses.replace(c, parsed=self._parse(c)) for c in result.choices]
-        return dataclasses.replace(result, parsed=choices[0].parsed, choices=choices)
+        first, *_ = choices = list(map(self._parse, result.choices))
+        return dataclasses.replace(
+            result, parsed=first.parsed, parse_error=first.parse_error, choices=choices
+        )
 
-    def _parse(self, choice: Choice) -> Any:
+    def _parse(self, choice: Choice) -> Choice:
+        """One answer that a validator refuses must not lose the rest of a batch."""
         if not choice.ending.cause.finished or not choice.text:
-            return None
-        if hasattr(self._type, "model_validate_json"):
-            return self._type.model_validate_json(choice.text)
-        return msgspec.json.decode(choice.text, type=self._type)
+            return choice
+        parse = getattr(
+            self._type, "model_validate_json", partial(msgspec.json.decode, type=self._type)
+        )
+        try:
+            return dataclasses.replace(choice, parsed=parse(choice.text))
+        except (ValueError, msgspec.DecodeError) as error:
+            return dataclasses.replace(choice, parse_error=error)
 
 
 def _schema_of(kind: Any) -> Json:

@@ -36,7 +36,9 @@ def _option(name: str, text: str, default: str | bool = False) -> Any:
 Model = Annotated[
     str | None,
     Argument(
-        envvar="LASTWORD_MODEL", help="A Hugging Face id, a folder, or a .gguf file.", show_default=DEFAULT_MODEL
+        envvar="LASTWORD_MODEL",
+        help="A Hugging Face id, a folder, or a .gguf file.",
+        show_default=DEFAULT_MODEL,
     ),
 ]
 Threads = Annotated[int | None, _option("threads", "Compute threads.", "physical cores")]
@@ -125,9 +127,10 @@ def serve(
             table.setdefault("cache", {})
         models = dict(checked(table, configs.Config).models)
         if model or not (upstream or config or orchestrator_config):
-            models[model or DEFAULT_MODEL] = _given(source=model or DEFAULT_MODEL, format=format_)
+            name = model or DEFAULT_MODEL
+            models[name] = models.get(name, {"source": name}) | _given(format=format_)
         if upstream:
-            models[configs.ANY_NAME] = _given(
+            models[configs.ANY_NAME] = models.get(configs.ANY_NAME, {}) | _given(
                 upstream=upstream, format=format_, api_key_env=upstream_key_env
             )
         table["models"] = {
@@ -137,7 +140,12 @@ def serve(
 
 
 @app.command()
-def chat(model: Model = None, precision: Precision = None, threads: Threads = None, chat_template: ChatTemplate = None) -> None:
+def chat(
+    model: Model = None,
+    precision: Precision = None,
+    threads: Threads = None,
+    chat_template: ChatTemplate = None,
+) -> None:
     """Talk to a model in the terminal."""
     from lastword.generator import Generator
     from lastword.terminal import converse
@@ -145,6 +153,8 @@ def chat(model: Model = None, precision: Precision = None, threads: Threads = No
     name = model or DEFAULT_MODEL
     with (
         _reported(),
-        Generator(name, **_given(precision=precision, threads=threads, chat_template=chat_template)) as generator,
+        Generator(
+            name, **_given(precision=precision, threads=threads, chat_template=chat_template)
+        ) as generator,
     ):
         converse(generator, name)

@@ -39,7 +39,7 @@ class Generator:
         detectors: Mapping[str, Json] | None = None,
         **settings: Any,
     ) -> None:
-        """`model` is a Hugging Face id, a folder or a GGUF file. `settings` are those of `EngineSettings`.
+        """`model` is a Hugging Face id, a folder or a GGUF file; `settings` an `EngineSettings`.
 
         `detectors` defines some by id, as the config file does, for calls to ask for.
         """
@@ -97,7 +97,7 @@ class Generator:
 
     def generate_many(self, prompts: Iterable[Input], **options: Any) -> list[Result]:
         """A result for each prompt, in order. The first failure cancels the rest, and is raised."""
-        calls = [Call(prompt, options, self._limits) for prompt in prompts]
+        calls = [Call(prompt, options, self._limits, live=False) for prompt in prompts]
         results: dict[int, Result] = {}
         waiting = enumerate(calls)
 

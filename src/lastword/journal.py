@@ -51,6 +51,6 @@ async def journaled(request: Request, stream: Stream) -> Stream:
             reasoning_tokens=usage.reasoning_tokens if reasoned else None,
             reasoning_bytes=reasoning_bytes if reasoned else None,
             reasoning_closed=bool(closed) and all(closed) if reasoned else None,
-            constrained=True if request.constraint else None,
+            constrained=True if request.constraint or request.tool_choice.forced else None,
             seconds=round(time.perf_counter() - began, 3),
         )

@@ -313,3 +313,51 @@ def test_each_formats_grammar_accepts_what_the_format_writes(name, as_tokens, mo
         )
     assert [(c.name, c.arguments) for c in result.tool_calls] == [("get", arguments)] * 2
     assert (result.text, result.ending.cause) == ("", "end_of_turn")
+
+
+def test_a_budget_that_ends_inside_a_drafted_call_closes_the_block_once(saying):
+    drafted = call("ping", '{"q": "aaaaaaaaaaaaaaaaaaaaaaaa"}')
+    server = saying(*drafted, **OPEN)
+    reply = server.chat(tools=TOOLS, thinking_token_budget=42, max_tokens=200)
+    assert reasoning_of(reply.choices[0]) == "".join(drafted[:42])
+    assert (
+        reply.choices[0].finish_reason == "stop" and "think" not in reply.choices[0].message.content
+    )
+
+
+def test_tool_choice_none_lets_reasoning_mention_a_call(saying):
+    server = saying("no ", "<tool_call>", "</think>", "Hi", **OPEN)
+    assert server.choice(tools=TOOLS, tool_choice="none").message.content == "Hi"
+
+
+def test_any_pattern_that_cannot_compile_is_only_unenforced(saying):
+    choice = saying(*'"a"').choice(**schema({"type": "string", "pattern": "^(a"}))
+    assert (choice.message.content, choice.ending["unenforced"]) == ('"a"', ["pattern"])
+
+
+def test_only_allowed_tools_are_offered(saying):
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[:1]}}
+    server, body = saying("a"), {"messages": HI, "tools": TOOLS, "tool_choice": allowed}
+    prompt = server.backend.tokenizer.decode(server.call("/tokenize", body)[1]["tokens"])
+    assert "ping" in prompt and "pong" not in prompt
+
+
+def test_a_stop_token_leaves_calls_and_json_alone(saying):
+    choice = saying(*call("ping", '{"n": 7}')).choice(tools=TOOLS, stop_token_ids=[ord("7")])
+    assert calls_of(choice) == [("ping", '{"n": 7}')]
+    assert (
+        saying(*'{"n": 7}').choice(stop_token_ids=[ord("7")], **schema(N)).message.content
+        == '{"n": 7}'
+    )
+
+
+def test_hidden_reasoning_has_no_logprobs(saying):
+    choice = saying("hm", "</think>", "k", **OPEN).choice(include_reasoning=False, logprobs=True)
+    assert (reasoning_of(choice), [entry.token for entry in choice.logprobs.content]) == ("", ["k"])
+
+
+def test_a_long_constant_arrives_whole(saying):
+    assert (
+        saying("a").choice(structured_outputs={"choice": ["xy" * 200]}).message.content
+        == "xy" * 200
+    )

@@ -40,6 +40,7 @@ CASES = [
         "STRASSE cafe\u0301 cafe ｍａｎｇｏ man\u200bgo ﬁ ﬁn",
         ["STRASSE", "cafe\u0301", "ｍａｎｇｏ", "man\u200bgo", "ﬁ"],
     ),
+    ("words", "  mango \r\n\u200b tree  ", ["mango \r\n\u200b tree"]),
     ("words", "我爱芒果和mango。 abc++ C++x", ["芒果", "mango", "C++"]),
     ("pii", "To josé.x+y@mail.example.org. or a@b", ["josé.x+y@mail.example.org"]),
     ("pii", "2024 4111 1111 1111 1111 12/29, 4111111111111112", ["4111 1111 1111 1111"]),

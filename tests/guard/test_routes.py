@@ -257,7 +257,8 @@ def test_a_failing_detector_fails_the_request_closed(stack, gateway, detector, p
     )
     remote = {"kind": "remote", "url": url, "action": "block", "timeout_seconds": 0.2}
     server = gateway(
-        chat_reply("a mango"), {"detectors": {"far": remote, "lax": remote | {"fail_open": True}}}
+        chat_reply("a mango"),
+        {"detectors": {"far": remote, "lax": remote | {"fail_open": True}}, "cache": {}},
     )
     for side in ("input", "output"):
         status, body = server.call(
@@ -267,7 +268,8 @@ def test_a_failing_detector_fails_the_request_closed(stack, gateway, detector, p
         assert problem in body["error"]["message"] and "mango" not in str(body)
     *_, error, done = frames = server.frames(CHAT, {"messages": HI, **output(far={})})
     assert "error" in error and done == "[DONE]" and "mango" not in str(frames)
-    choice = server.choice(**output(lax={}))
+    before, choice = len(server.upstream.requests), server.choice(**output(lax={}))
+    assert len(server.upstream.requests) == before + 2  # What went unchecked is not cached.
     assert (choice.message.content, choice.ending["unchecked"]) == ("a mango", ["lax"])
 
 
@@ -344,3 +346,21 @@ def test_a_real_classifier_and_a_real_ner_model(gateway):
     assert [(d["text"], d["start"]) for d in found["detections"]] == [
         ("Ada Lovelace", long.index("Ada"))
     ]
+
+
+def test_nothing_leaks_through_logprobs_errors_or_a_stop_that_the_upstream_applied(gateway):
+    asked = output(pii={"action": "redact"})
+    entries = {"logprobs": {"content": [{"token": "a@b.org", "logprob": -1}]}}
+    server = gateway([delta("a@b.org", choice=entries), {"error": {"message": "bad: a@b.org"}}])
+    frames = str(server.frames(CHAT, {"messages": HI, **asked}))
+    assert "REDACTED" in frames and "withheld" in frames and "b.org" not in frames
+    server.upstream.reply = [{"choices": [{"text": "4111 1111 1111 111", "finish_reason": "stop"}]}]
+    assert server.complete("a", stop="1.", **asked).choices[0].text == "[REDACTED]"
+
+
+def test_text_that_only_an_upstream_would_read_is_checked(gateway):
+    server = gateway([], CONFIG, detectors={"input": ["fruit"]}, protocol="messages")
+    found = {"type": "search_result", "title": "t", "content": [{"type": "text", "text": "mango"}]}
+    assert server.message(user([found])).stop_reason == "refusal"
+    assert server.message(system="x-anthropic-billing-header: mango").stop_reason == "refusal"
+    assert not server.upstream.requests

@@ -87,3 +87,13 @@ def test_without_a_key_other_web_origins_and_hosts_are_refused(saying):
         403,
         403,
     ]
+
+
+def test_a_flag_keeps_the_files_policy_for_its_model(tmp_path, upstream):
+    policy = '[models."*"]\ndetectors = {output = ["p"]}\n'
+    policy += '[detectors.p]\nkind = "pii"\naction = "redact"\n'
+    (tmp_path / "c.toml").write_text(policy)
+    with served(
+        "--config", tmp_path / "c.toml", "--upstream", upstream(chat_reply("a@b.org")).url
+    ) as server:
+        assert server.choice().message.content == "[REDACTED]"

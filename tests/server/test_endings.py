@@ -35,6 +35,7 @@ CHAT = "/v1/chat/completions"
         ),
         (["hi", EOS, "junk"], {"stop": ["zzz", ""]}, "hi", "stop", None, 2),
         (["hi", CONTROL, "junk"], {"stop": [CONTROL]}, "hi", "stop", CONTROL, 2),
+        (["a\n", CONTROL, "u", "v"], {"stop": f"\n{CONTROL}u"}, "a", "stop", f"\n{CONTROL}u", 3),
         (["hi", CONTROL, "!"], {}, "hi!", "stop", None, 4),
         (["yes", "!\n"], {"stop": ["\n"]}, "yes!", "stop", "\n", 2),
         (["a ", "<"], {"max_tokens": 2, "tools": [tool("f")]}, "a <", "length", None, 2),

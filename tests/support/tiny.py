@@ -54,7 +54,9 @@ def our_logits(source, tokens, chunk=256, **settings):
     rows = []
     for start in range(0, len(tokens), chunk):
         part = tokens[start : start + chunk]
-        logits = runner.forward([Segment(part, start, blocks, len(part), len(tokens) > (runner.switch_at or 1e9))])
+        logits = runner.forward(
+            [Segment(part, start, blocks, len(part), len(tokens) > (runner.switch_at or 1e9))]
+        )
         rows.append(logits.rows[: len(part), : runner.vocabulary_size].copy())
     runner.close()
     return torch.from_numpy(np.concatenate(rows))

@@ -282,3 +282,44 @@ def test_in_front_of_a_real_server_that_is_killed_in_mid_reply():
             assert not any(chunk.choices[0].finish_reason for chunk in chunks)
         with open(f"/proc/{front.process.pid}/maps") as maps:  # noqa: PTH123
             assert not any("numpy" in line or "llvmlite" in line for line in maps)
+
+
+def test_a_stopped_choice_is_not_waited_for(gateway):
+    server = gateway([delta("a#"), delta("b", index=1, finish="stop"), *[delta("x"), 1] * 30])
+    assert [choice.message.content for choice in server.chat(n=2, stop="#").choices] == ["a", "b"]
+
+
+def test_history_is_sent_in_a_form_that_chat_servers_accept(gateway):
+    server = gateway(chat_reply("a"))
+    cut = {
+        "role": "assistant",
+        "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": '{"q":"a'}}],
+    }
+    server.choice([*HI, cut, *HI])
+    (sent,) = server.upstream.body["messages"][1]["tool_calls"]
+    assert json.loads(sent["function"]["arguments"]) == {"unfinished_arguments": '{"q":"a'}
+    server.message([*HI, {"role": "system", "content": "late"}], system="first")
+    assert [entry["role"] for entry in server.upstream.body["messages"]] == [
+        "system",
+        "user",
+        "user",
+    ]
+
+
+def test_a_citation_stays_with_its_own_block(gateway):
+    citation = {
+        "type": "web_search_result_location",
+        "cited_text": "c",
+        "encrypted_index": "e",
+        "url": "u",
+    }
+    deltas = [
+        {"type": "citations_delta", "citation": citation},
+        {"type": "text_delta", "text": "b"},
+    ]
+    events = [*up.text_block(0, "a"), *up.block(1, {"type": "text", "text": ""}, *deltas)]
+    message = gateway(up.message_reply(*events), protocol="messages").message()
+    assert [(block.text, bool(block.citations)) for block in message.content] == [
+        ("a", False),
+        ("b", True),
+    ]

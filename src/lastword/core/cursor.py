@@ -64,6 +64,14 @@ class Cursor:
         self._at, self.exhausted = here - self._base, exhausted
         return text
 
+    def has_since(self, marker: str, position: int) -> tuple[bool, int]:
+        """Whether a marker has come from a position on, and from where to ask the next time."""
+        text = self.since(position)
+        found = marker in text
+        if found and marker in self._token_markers:
+            found = any(self._tokens.get(position + at) == marker for at in range(len(text)))
+        return found, position + max(len(text) - len(marker) + 1, 0)
+
     def take(self, count: int) -> str:
         """Pass over characters that have arrived."""
         self._at += count

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from lastword.core.events import Usage
+from lastword.core.events import End, Event, Usage
 from lastword.core.request import Request
 
 
@@ -13,6 +13,14 @@ def estimate_usage(request: Request, known: Usage | None, deltas: int, size: int
     return replace(
         known, prompt_tokens=known.prompt_tokens or _prompt(request), completion_tokens=completion
     )
+
+
+def mark_estimated(events: list[Event]) -> None:
+    """On the last ending alone, since earlier ones may have left already."""
+    for index, event in reversed(list(enumerate(events))):
+        if isinstance(event, End):
+            events[index] = replace(event, ending=replace(event.ending, usage_estimated=True))
+            return
 
 
 def _prompt(request: Request) -> int:

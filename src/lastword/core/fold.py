@@ -42,6 +42,8 @@ class Choice:
     """The content in order, with neighbouring pieces joined."""
     parsed: Any = None
     """In the library: the answer as the requested type, if the answer was finished."""
+    parse_error: Exception | None = None
+    """Why the type's own validation refused a finished answer."""
 
     @property
     def detections(self) -> list[Detection]:

@@ -27,6 +27,12 @@ class ToolCall(Struct, frozen=True):
         except (msgspec.DecodeError, RecursionError):
             return None
 
+    def as_object(self) -> Json:
+        """For an upstream, which would refuse a cut call in history."""
+        if (parsed := self.parsed()) is not None:
+            return parsed
+        return {"unfinished_arguments": self.arguments} if self.arguments.strip() else {}
+
 
 class Attachment(Struct, frozen=True):
     """A part of a message that is not text. An image has its URL, which may be a data URL."""
@@ -194,7 +200,15 @@ class Request(Struct, frozen=True, kw_only=True):
         return tuple(tool for tool in self.tools if allowed is None or tool.name in allowed)
 
     @property
+    def offered_tools(self) -> tuple[Tool, ...]:
+        """Those that the model is shown. One that it may never call would only tempt it."""
+        return self.callable_tools if self.tool_choice is ToolChoice.AUTO else self.tools
+
+    @property
     def text_stops(self) -> tuple[str, ...]:
         """The stops that apply: none to a chat's JSON answer, which they could only break."""
-        json_answer = self.messages and self.constraint and self.constraint.kind == "json"
-        return () if json_answer else self.stop
+        return () if self.answers_in_json else self.stop
+
+    @property
+    def answers_in_json(self) -> bool:
+        return bool(self.messages and self.constraint and self.constraint.kind == "json")

@@ -115,20 +115,32 @@ class Splitter:
             if marker == reasoning.closer or not reader:
                 return True
             gap, body = cursor.gap, cursor.position
-            if (yield from self._calls_that_end_reasoning(reader)):
+            if (yield from self._calls_that_end_reasoning(reader, reasoning.closer)):
                 return False
             self._give_back(gap, body, self._reason)
         return False
 
-    def _calls_that_end_reasoning(self, reader: CallReader) -> Reading[bool]:
-        """Calls inside reasoning count only if they are whole, and the model then ends its turn."""
-        pieces: list[Piece] = []
-        try:
+    def _calls_that_end_reasoning(self, reader: CallReader, closer: str) -> Reading[bool]:
+        """Calls inside reasoning count only if they are whole, and the model then ends its turn.
+
+        The closer always closes the block, even from inside a string of such a call.
+        """
+        cursor, pieces = self.cursor, list[Piece]()
+
+        def calls() -> Reading[None]:
             while True:
                 yield from self._run(reader, pieces.append)
-                yield from self.cursor.skip(SPACE)
-                if not (yield from self.cursor.accept_marker(reader.syntax.opener)):
-                    break
+                yield from cursor.skip(SPACE)
+                if not (yield from cursor.accept_marker(reader.syntax.opener)):
+                    return
+
+        unseen = cursor.position
+        try:
+            for _ in calls():
+                closed, unseen = cursor.has_since(closer, unseen)
+                if closed:
+                    return False
+                yield
         except MalformedError:
             return False
         finally:

@@ -43,7 +43,7 @@ class TokenTurn:
         self._request = request
         self._vocabulary = vocabulary
         self._markers = layout.token_markers
-        self._stop_tokens = frozenset(request.stop_token_ids)
+        self._stop_tokens = frozenset(() if request.answers_in_json else request.stop_token_ids)
         self._out = out
         self._leading_space = layout.leading_space
         self._utf8 = Utf8Decoder("replace")
@@ -76,11 +76,11 @@ class TokenTurn:
             self._write(piece, entry, marker=True)
         elif token not in vocabulary.special:
             self._write(piece, entry)
-        elif turn.armed and not was_reasoning and piece.decode() in request.text_stops:
-            self.end(Cause.STOP_SEQUENCE, piece.decode())  # It has no text for the gate to see.
+        elif not was_reasoning and any(piece.decode() in stop for stop in request.text_stops):
+            self._write(piece, entry)  # A stop can only see it as text.
         if was_reasoning or self.phase is Phase.REASONING:
             self.reasoning_count = self.count
-        if token in self._stop_tokens:
+        if token in self._stop_tokens and self.phase is not Phase.CALL:
             self.end(Cause.STOP_TOKEN, token)
 
     def _write(self, piece: bytes, entry: TokenLogprob | None, *, marker: bool = False) -> None:

@@ -59,6 +59,7 @@ class Turn:
         self.splitter = Splitter(layout) if layout.reasoning or layout.calls else None
         self.alignment = Alignment() if request.logprobs is not None else None
         self._out = out
+        self._shows_reasoning = request.show_reasoning
         stops = request.text_stops
         self._gate = StopGate(stops, include_stop=request.include_stop) if stops else None
         self._calls = 0
@@ -145,7 +146,7 @@ class Turn:
             if kind is Kind.ANSWER:
                 self._answer(text, start)
                 continue
-            if self.alignment:
+            if self.alignment and (self._shows_reasoning or kind is not Kind.REASONING):
                 self._logprobs(self.alignment.shown(start, start + len(text)))
             if kind is Kind.REASONING:
                 self._out.append(Reasoning(self.choice, text))

@@ -32,7 +32,7 @@ class Table:
 
 class BlockPool:
     def __init__(self, total: int, size: int, keep: int) -> None:
-        """New memory is touched for a sequence only while under `keep` idle blocks are cached."""
+        """While more than `keep` idle blocks are cached, a new block is the oldest of them."""
         self.total = total
         self.size = size
         self._keep = keep
@@ -102,11 +102,12 @@ class BlockPool:
         return before, tuple(tokens[start : start + self.size])
 
     def _take(self) -> int:
-        if self._free:
-            return self._free.pop()
-        if self._untouched < self.total and len(self._idle) <= self._keep:
-            self._untouched += 1
-            return self._untouched - 1
+        if len(self._idle) <= self._keep:
+            if self._free:
+                return self._free.pop()
+            if self._untouched < self.total:
+                self._untouched += 1
+                return self._untouched - 1
         block, _ = self._idle.popitem(last=False)
         del self._entries[self._keys.pop(block)]
         return block

@@ -63,7 +63,7 @@ class Guide:
                 return token not in rules.vocabulary.eos and not self._overshoots(piece)
             return self._precedes_answer(token) or _accepts(self._waiting, token)
         if phase is not Phase.REASONING and any(
-            text in self._tail + piece for text in rules.forbidden
+            text in self._tail[1 - len(text) :] + piece for text in rules.forbidden
         ):
             return False
         if phase is Phase.CALL and not TOOL_NAME.match(piece.decode(errors="replace")):

@@ -10,6 +10,9 @@ from lastword.core.tokens import Vocabulary
 from lastword.engine.drafts import Index
 from lastword.engine.guide import Rules
 
+_LUMP = 64
+"""Events that are delivered together to a caller who only wants the whole reply."""
+
 
 @dataclass(eq=False)
 class Job:
@@ -46,6 +49,8 @@ class Job:
 
     def flush(self) -> None:
         """Deliver a step's events: the running usage first, and the final usage last."""
+        if not (self.request.stream or self.ended or len(self.out) >= _LUMP):
+            return
         usage = self.usage
         batch = [usage, *self.out, usage] if self.ended == self.choices else [usage, *self.out]
         self.out.clear()

@@ -10,13 +10,13 @@ import tokenizers
 from lastword.core.errors import ModelError
 from lastword.core.limits import Limits
 from lastword.engine import machine
-from lastword.engine.files import open_checkpoint
-from lastword.engine.files.checkpoint import Checkpoint
 from lastword.engine.cpu import instructions
 from lastword.engine.cpu.architecture import read_architecture
-from lastword.engine.cpu.running import CpuRunner
 from lastword.engine.cpu.native import kernels_for
+from lastword.engine.cpu.running import CpuRunner
 from lastword.engine.cpu.weights import Weights
+from lastword.engine.files import open_checkpoint
+from lastword.engine.files.checkpoint import Checkpoint
 from lastword.engine.local import LocalModel
 from lastword.engine.loop import Engine
 from lastword.engine.runner import Runner
@@ -42,7 +42,14 @@ def load(source: str, settings: EngineSettings, limits: Limits) -> LocalModel:
     engine = Engine(load_runner(checkpoint, settings), settings)
     capacity = settings.max_batch + limits.waiting_requests
     template = conversations and (conversations.template.source, conversations.format)
-    facts = (checkpoint.identity, checkpoint.config, generation, template, settings.precision, engine.runner.context)
+    facts = (
+        checkpoint.identity,
+        checkpoint.config,
+        generation,
+        template,
+        settings.precision,
+        engine.runner.context,
+    )
     identity = hashlib.sha256(repr(facts).encode()).hexdigest()
     return LocalModel(engine, tokenizer, conversations, eos, defaults, capacity, identity)
 

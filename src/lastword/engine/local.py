@@ -84,9 +84,7 @@ class LocalModel:
             self._in_flight.discard(batches)
 
     def fingerprint(self, request: Request) -> object:
-        delivery = dict.fromkeys(
-            ("stream", "final_usage", "running_usage", "show_reasoning"), False
-        )
+        delivery = dict.fromkeys(("stream", "final_usage", "running_usage"), False)
         tools = tuple(replace(tool, declared=tool.declaration()) for tool in request.tools)
         return self.identity, replace(
             request, id="", created=0, origin=Origin(), tools=tools, **delivery
@@ -103,6 +101,14 @@ class LocalModel:
     def _prepare(self, request: Request, deliver: Callable[[list[Event]], None]) -> Job:
         for name in request.foreign:
             raise RequestError(f"{name} is not supported for a model that runs here", name)
+        if (
+            request.prefill
+            and request.messages[-1].text
+            and (request.constraint or request.tool_choice.forced)
+        ):
+            raise RequestError(
+                "a message cannot be continued under a grammar or a forced call", "messages"
+            )
         self.tokenizer.check(request.stop_token_ids, "stop_token_ids")
         self.tokenizer.check(request.sampling.logit_bias or (), "logit_bias")
         prompts, layout = self._prompts(request, self.context)

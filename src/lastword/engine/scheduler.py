@@ -13,7 +13,9 @@ SMOOTH_ROWS = 96
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, runner: Runner, max_batch: int, start: Callable[[Job], Sequence]) -> None:
+    def __init__(
+        self, pool: BlockPool, runner: Runner, max_batch: int, start: Callable[[Job], Sequence]
+    ) -> None:
         """`start` makes a job's next choice. A choice costs nothing until it has a slot."""
         max_rows, self._switch_at = runner.max_rows, runner.switch_at or runner.context
         self.pool = pool
@@ -23,7 +25,7 @@ class Scheduler:
         self._max_batch = min(max_batch, max_rows)
         self._max_rows = max_rows
         self._start = start
-        self._steps = 0
+        self._steps = self._starts_left = 0
 
     @property
     def idle(self) -> bool:
@@ -42,6 +44,9 @@ class Scheduler:
     def schedule(self, least_chance: float) -> list[tuple[Sequence, Segment]]:
         """Writers get a row each, prompts share what is left, and guesses fill a step of writers."""
         self._steps += 1
+        self._starts_left = (
+            self._max_batch
+        )  # A choice that needs no logits ends at once, with no slot.
         self._make_room()
         self._admit()
         writers = [s for s in self.running if s.pending == 1]
@@ -50,8 +55,9 @@ class Scheduler:
             self._steps % 2
         ):  # In turn: so a short prompt never waits long, and a long one never starves.
             readers.sort(key=lambda sequence: sequence.pending)
+        readers.sort(key=lambda sequence: not sequence.replying)  # Forced tokens are not a prompt.
         spare = self._max_rows - len(writers)
-        if any(len(s.tokens) > s.prompt_length for s in writers):
+        if any(sequence.replying for sequence in self.running):
             spare = min(spare, SMOOTH_ROWS)
         step = []
         for sequence in readers:
@@ -63,7 +69,10 @@ class Scheduler:
                 step.append((sequence, self._segment(sequence, count, [])))
                 spare -= count
         for sequence in writers:
-            guesses = sequence.guesses(least_chance, spare if sequence.table.far else min(spare, self._switch_at - len(sequence.tokens)))
+            guesses = sequence.guesses(
+                least_chance,
+                spare if sequence.table.far else min(spare, self._switch_at - len(sequence.tokens)),
+            )
             if guesses and not self.pool.grow(sequence.table, len(sequence.tokens) + len(guesses)):
                 guesses = []
             step.append((sequence, self._segment(sequence, 1, guesses)))
@@ -75,7 +84,13 @@ class Scheduler:
         # Published before it is computed: a later segment of this same step may read it.
         self.pool.publish(sequence.table, sequence.tokens, end)
         wanted = len(guesses) + (count if sequence.scoring_prompt else end == len(sequence.tokens))
-        return Segment(sequence.tokens[start:end] + guesses, start, sequence.table.blocks, wanted, sequence.table.far)
+        return Segment(
+            sequence.tokens[start:end] + guesses,
+            start,
+            sequence.table.blocks,
+            wanted,
+            sequence.table.far,
+        )
 
     def _make_room(self) -> None:
         """Oldest first. The newest sequence gives its blocks up, and is computed again later."""
@@ -108,10 +123,11 @@ class Scheduler:
 
     def _next_choice(self) -> bool:
         """Jobs take turns, so one with many choices does not shut out the rest."""
-        while self._jobs:
+        while self._jobs and self._starts_left:
             job = self._jobs.popleft()
             if job.cancelled:
                 continue
+            self._starts_left -= 1
             sequence = self._start(job)
             if job.started < job.choices:
                 self._jobs.append(job)

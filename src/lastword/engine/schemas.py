@@ -60,7 +60,7 @@ def _clean_pattern(schema: Json, pattern: str, unenforced: set[str]) -> None:
         if pattern.startswith(start):
             pattern = schema["pattern"] = "^" + pattern.removeprefix(start)
             schema["allOf"] = [*schema.get("allOf", ()), {"pattern": equivalent}]
-    if re.search(r"\(\?<?[=!]|\\[1-9bBk]", pattern) and not _compiles(pattern):
+    if not _compiles(pattern):
         del schema["pattern"]
         unenforced.add("pattern")
 

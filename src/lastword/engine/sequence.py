@@ -11,6 +11,8 @@ from lastword.engine.runner import Logits, Segment
 from lastword.engine.sampling import Chooser
 
 _MAX_REDRAWS = 64
+_MAX_FORCED = 64
+"""Tokens taken at once without logits, so that a long constant holds up no other stream."""
 
 
 class Sequence:
@@ -49,14 +51,18 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
+    def replying(self) -> bool:
+        return self.computed >= self.prompt_length
+
+    @property
     def scoring_prompt(self) -> bool:
         """Then every prompt token needs logits, and a cached prefix is of no use."""
         return self._prompt_scores is not None
 
     def skip_to(self, position: int) -> None:
         """The cache already holds everything before a position."""
-        if self._counts_cached and position <= self.prompt_length:
-            self.job.cached_tokens += position - self.computed
+        if self._counts_cached:
+            self.job.cached_tokens += max(0, min(position, self.prompt_length) - self.computed)
         self.computed = position
 
     def restart(self) -> None:
@@ -115,7 +121,9 @@ class Sequence:
     def _take_forced(self) -> None:
         """Forced tokens need no logits, unless their logprobs are wanted."""
         if self._guide and self.job.request.logprobs is None:
-            while self._guide.forced and not self.ended:
+            for _ in range(_MAX_FORCED):
+                if self.ended or not self._guide.forced:
+                    return
                 self._accept(self._guide.forced[0])
 
     def _choose(self, logits: Logits, row: int) -> int:

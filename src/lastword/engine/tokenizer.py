@@ -44,10 +44,12 @@ class Tokenizer:
                 self.pieces[id_] = bytes.fromhex(spelling[3:5])
             else:
                 self.pieces[id_] = spelling.replace("▁", " ").encode()
-        for id_, token in added.items():
-            self.pieces[id_] = (
-                token.content if table else token.content.replace("▁▁", "  ")
-            ).encode()
+        for (
+            id_,
+            token,
+        ) in added.items():  # SentencePiece may add runs of spaces, in its own spelling.
+            blank = not token.content.strip("▁")
+            self.pieces[id_] = (" " * len(token.content) if blank else token.content).encode()
         self.adds_space = self.decode(self.encode("a")) == " a"
         self._anchor = len(self.encode(_ANCHOR)) if self.adds_space else 0
 

@@ -68,7 +68,9 @@ class Conversations:
         if request.tools and not self.format.calls:
             message = "no tool-call format is known for this model; name one with --format"
             raise RequestError(message, "tools")
-        tools = [self._as_text(tool.declaration()) for tool in request.tools]
+        if request.prefill and request.messages[-1].calls:
+            raise RequestError("a message with tool calls cannot be continued", "messages")
+        tools = [self._as_text(tool.declaration()) for tool in request.offered_tools]
         messages = list(self._messages(request, tools))
         prefill = request.prefill and bool(request.messages[-1].text)
         if prefill:
@@ -85,7 +87,7 @@ class Conversations:
             text, found, _ = text.rpartition(_CONTINUE)
             if not found:
                 raise RequestError("the chat template drops the message to continue", "messages")
-        reach = _TURN_START + len(messages[-1]["content"]) * prefill
+        reach = _TURN_START + (len(messages[-1]["content"]) if prefill else 0)
         return Rendered(text.split(SEAM), *self._reasoning_state(text[-reach:], prefill=prefill))
 
     def _reasoning_state(self, end: str, *, prefill: bool) -> tuple[ReasoningSyntax | None, bool]:

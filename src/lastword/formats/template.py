@@ -61,7 +61,9 @@ class Template:
             "tools": list(tools) or None,
             "add_generation_prompt": open_turn,
         }
-        for name in fixed.keys() & (arguments or {}).keys():
+        for name in {*fixed, "available_tools"} & (
+            arguments or {}
+        ).keys():  # Some prefer it to `tools`.
             raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
         try:
             return self._template.render(arguments or {}, **fixed)

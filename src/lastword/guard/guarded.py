@@ -3,6 +3,8 @@
 from contextlib import aclosing
 from functools import partial
 
+from msgspec.structs import replace
+
 from lastword.backend import Backend, Stream
 from lastword.core.errors import RequestError
 from lastword.core.estimates import estimate_usage
@@ -56,6 +58,8 @@ class Guarded:
             raise RequestError(
                 "token ids would show text that a detector may hide", "return_token_ids"
             )
+        for name in request.foreign if after.hides else ():
+            raise RequestError(f"{name} may give output that detectors cannot check", name)
         request, found, blocked = await self._check_input(request, before)
         out: list[Event] = [*found]
         if blocked or (found and request.detectors.input_halts):
@@ -66,6 +70,7 @@ class Guarded:
         if after.all:
             after = self._checks("output", request)  # So that they too see only the redacted input.
         after.skipped = before.skipped
+        request = replace(request, stream=True)  # So that a block stops the generation at once.
         async with aclosing(
             released(request, self._backend.generate(request), after, out)
         ) as stream:

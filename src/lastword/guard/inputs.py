@@ -1,5 +1,6 @@
 """Checking everything that the model will read, before it reads any of it."""
 
+import asyncio
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,14 +11,23 @@ from lastword.core.events import Detection, Detections
 from lastword.core.request import Request, ToolCall
 from lastword.guard.arguments import Unescaper
 from lastword.guard.checks import Checks
-from lastword.guard.watch import PLACEHOLDER, Redactor, Watch
+from lastword.guard.watch import PLACEHOLDER, SLICE, Redactor, Watch
 
 Decode = Callable[[list[int]], str]
 
-_UPSTREAM_ONLY = ("suffix", "functions", "documents", "prediction")
-"""Fields that are passed on, and that an upstream's model may read."""
-_READ_KEYS = {"messages", "system", "prompt", "tools", "chat_template_kwargs", *_UPSTREAM_ONLY}
-_READ_KEYS |= {"response_format", "output_config"}
+_READ_KEYS = {
+    "messages",
+    "system",
+    "prompt",
+    "tools",
+    "chat_template_kwargs",
+    "suffix",
+    "functions",
+}
+_READ_KEYS |= {"documents", "prediction", "response_format", "structured_outputs"}
+_READ_KEYS |= {"output_config", "output_format"}
+"""The fields of a body that a model may read."""
+_NOT_TEXT = {"type", "role", "signature", "image_url", "input_audio", "file_data", "cache_control"}
 _KEYWORDS = ("system", "user", "assistant", "tool", "text", "function", "json", "object")
 
 
@@ -60,20 +70,43 @@ def _documents(request: Request, decode: Decode) -> Iterator[_Document]:
         yield _Document(index, "name", list(filter(None, names)))
         for call in message.calls:
             yield _Document(index, "arguments", _argument_parts(call))
-    body = request.origin.body
     yield _Document(0, "tools", list(_leaves([tool.declaration() for tool in request.tools])))
     yield _Document(0, "chat_template_kwargs", list(_leaves(request.template_arguments)))
     yield _Document(0, "schema", list(_leaves(request.constraint and request.constraint.source)))
-    for name in _UPSTREAM_ONLY:
-        yield _Document(0, name, list(_leaves(body.get(name))))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """A body's strings, without its keys and binary data."""
+    if isinstance(value, dict) and value.get("type") not in ("base64", "url", "redacted_thinking"):
+        value = [item for key, item in value.items() if key not in _NOT_TEXT]
+    if isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+    elif isinstance(value, str):
+        yield value
+
+
+def _all_documents(request: Request, decode: Decode) -> list[_Document]:
+    """Also whatever else the body holds, since an upstream of the same protocol is sent that."""
+    documents = list(_documents(request, decode))
+    covered = {part for document in documents for part in document.parts}
+    covered |= {call.arguments for message in request.messages for call in message.calls}
+    passed = _texts([value for key, value in request.origin.body.items() if key in _READ_KEYS])
+    documents.append(_Document(0, "other", [text for text in passed if text not in covered]))
+    return [document for document in documents if any(document.parts)]
 
 
 async def check_input(request: Request, checks: Checks, decode: Decode) -> Outcome:
     spans = [check for check in checks.all if check.detector.type == "text_contents"]
-    documents = [document for document in _documents(request, decode) if any(document.parts)]
+    documents = _all_documents(request, decode)
     watches = [Watch(spans) for _ in documents]
+    unrested = 0
     for document, watch in zip(documents, watches, strict=True):
         await watch.read("\n".join(document.parts))
+        unrested += watch.length + 100
+        if unrested > SLICE:  # Many short messages must not stall other streams either.
+            unrested = 0
+            await asyncio.sleep(0)
     conversation = Watch([check for check in checks.all if check not in spans])
     await conversation.read("the conversation")
     await checks.settle()

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from lastword.backend import Stream
 from lastword.core.errors import RequestError
-from lastword.core.estimates import estimate_usage
-from lastword.core.events import Cause, End, Ending, Event, Json, Usage
+from lastword.core.estimates import estimate_usage, mark_estimated
+from lastword.core.events import Cause, End, Ending, Event, Usage
 from lastword.core.request import Request
 from lastword.guard.checks import Checks
 from lastword.guard.release import Lane
@@ -25,7 +25,10 @@ class _Reply:
         self._request = request
         self._checks = checks
         self._out = out
-        self._live = {index: Lane(index, checks, out) for index in range(request.choices)}
+        self._live = {
+            index: Lane(index, checks, out, stops=bool(request.text_stops))
+            for index in range(request.choices)
+        }
         self._usage: Usage | None = None
         self._unended = request.choices
         self._deltas = self._size = 0
@@ -49,11 +52,11 @@ class _Reply:
             if event.choice in self._live:
                 self._live[event.choice].add(event)
                 self._advance(self._live[event.choice])
-        events = self._out.copy()
+        events = [self._marked(event) if isinstance(event, End) else event for event in self._out]
         self._out.clear()
         error = self._checks.error
         if self._live and self._failure and self._failure.choice not in self._live:
-            error = error or self._failure.error
+            error = error or self._marked(self._failure).error
         if error or not self._live:
             return self._last(events, error)
         return [self._usage, *events] if self._usage else events
@@ -69,16 +72,25 @@ class _Reply:
         self.done = True
         if error and not any(isinstance(event, End) and event.error for event in events):
             events.append(End(min(self._live, default=0), Ending(Cause.ERROR), error))
-        marks: Json = {"unchecked": tuple(sorted(self._checks.skipped))}
         usage = self._usage
         if not usage or (self._unended and usage.completion_tokens < self._deltas):
             usage = estimate_usage(self._request, usage, self._deltas, self._size)
-            marks["usage_estimated"] = True
-        marked = (
-            replace(e, ending=replace(e.ending, **marks)) if isinstance(e, End) else e
-            for e in events
-        )
-        return [usage, *marked, usage]
+            mark_estimated(events)
+        return [usage, *events, usage]
+
+    def _marked(self, end: End) -> End:
+        ending = replace(end.ending, unchecked=tuple(sorted(self._checks.skipped)))
+        return End(end.choice, ending, end.error and _discreet(end.error, self._checks))
+
+
+def _discreet(error: RequestError, checks: Checks) -> RequestError:
+    """An upstream that fails may quote what its model had written."""
+    if not (checks.hides and error.downstream):
+        return error
+    message = "the upstream failed; its message is withheld, since no detector has checked it"
+    return RequestError(
+        message, status=error.status, retry_after=error.retry_after, downstream=True
+    )
 
 
 async def released(request: Request, stream: Stream, checks: Checks, first: list[Event]) -> Stream:
@@ -93,6 +105,8 @@ async def released(request: Request, stream: Stream, checks: Checks, first: list
                 if reply.done:
                     break
                 yield events
+    except RequestError as error:
+        raise (_discreet(error, checks) if error.status >= 500 else error) from None
     finally:
         checks.cancel()
     assert reply.done

@@ -17,6 +17,7 @@ from lastword.core.events import (
     Ending,
     Event,
     Extra,
+    Logprobs,
     Reasoning,
     Refusal,
     Seal,
@@ -49,7 +50,9 @@ class _Field:
 
 
 class Lane:
-    def __init__(self, choice: int, checks: Checks, out: list[Event]) -> None:
+    def __init__(self, choice: int, checks: Checks, out: list[Event], *, stops: bool) -> None:
+        """With `stops`, any ending may be a cut: an upstream need not say that a stop matched."""
+        self._stops = stops
         self.choice = choice
         self.blocked = self.ended = False
         self._checks = checks
@@ -68,14 +71,23 @@ class Lane:
         if isinstance(event, End):
             self._end = event
             for kind in list(self._open):
-                self._close(kind, cut=event.ending.cause is not Cause.END_OF_TURN)
+                self._close(kind, cut=self._was_cut(event))
         elif isinstance(event, Text | Reasoning | Refusal | CallArguments):
             self._write(event)
-        elif not (self._checks.hides and isinstance(event, Extra | Token)):  # Those are unchecked.
+        elif isinstance(event, Logprobs) and not self._checks.hides:
+            self._out.append(
+                event
+            )  # Ahead of their text, which would otherwise leave token by token.
+        elif not (
+            self._checks.hides and isinstance(event, Extra | Token | Logprobs)
+        ):  # Those are unchecked.
             if isinstance(event, CallStart | Seal):
                 self._close(Reasoning)
                 self._close(CallArguments)
             self._queue.append(event)
+
+    def _was_cut(self, end: End) -> bool:
+        return self._stops or end.ending.cause is not Cause.END_OF_TURN
 
     def _write(self, event: Written) -> None:
         kind = type(event)
@@ -215,7 +227,7 @@ class Lane:
 
     def _finish(self, end: End) -> None:
         for field in self._fields:
-            field.afterwards.close(cut=end.ending.cause is not Cause.END_OF_TURN)
+            field.afterwards.close(cut=self._was_cut(end))
         if any(field.afterwards.settle() < field.afterwards.length for field in self._fields):
             return
         for field in self._fields if self._reports_anything_late else ():

@@ -15,7 +15,7 @@ from lastword.guard.chunkers import Sentences, Whole
 from lastword.guard.settings import Action
 
 PLACEHOLDER = "[REDACTED]"
-_SLICE = 1 << 14
+SLICE = 1 << 14
 
 
 class Flag(NamedTuple):
@@ -68,10 +68,10 @@ class Watch:
 
     async def read(self, text: str) -> None:
         """Take a whole text, and leave the event loop time for others."""
-        for start in range(0, len(text), _SLICE):
+        for start in range(0, len(text), SLICE):
             if start:
                 await asyncio.sleep(0)
-            self.push(text[start : start + _SLICE])
+            self.push(text[start : start + SLICE])
         self.close(cut=False)
 
     def close(self, *, cut: bool) -> None:

@@ -30,8 +30,13 @@ def _fold(character: str) -> str:
 def _folded(text: str) -> tuple[str, Sequence[int]]:
     """The text for comparing, and for each of its characters and its end, where that came from."""
     if text.isascii():
-        return text.lower().translate(_SPACES), range(len(text) + 1)
-    pieces = list(map(_fold, text))
+        folded = text.lower().translate(_SPACES)
+        if "  " not in folded:
+            return folded, range(len(text) + 1)
+    pieces, last = [], ""
+    for piece in map(_fold, text):  # A run of whitespace is one space.
+        pieces.append("" if piece == last == " " else piece)
+        last = piece or last
     return "".join(pieces), [*(i for i, piece in enumerate(pieces) for _ in piece), len(text)]
 
 

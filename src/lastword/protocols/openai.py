@@ -242,6 +242,7 @@ class ChunkWriter(ABC):
     def __init__(self, request: Request, head: Json) -> None:
         self._request = request
         self._head = head
+        self._once: Json = {}
         self._usage = Usage()
         self._logprobs: dict[int, list[TokenLogprob]] = {}
         self._called: set[int] = set()
@@ -287,7 +288,11 @@ class ChunkWriter(ABC):
                 frames.append(self._chunk(event.choice, self._empty() | finish))
             elif isinstance(event, Extra) and event.place != "message":
                 if event.protocol == FAMILY and event.place == "reply":
-                    self._head = self._head | event.fields
+                    for (
+                        key,
+                        value,
+                    ) in event.fields.items():  # Only what is small goes on every chunk.
+                        (self._once if isinstance(value, list | dict) else self._head)[key] = value
                 elif event.protocol == FAMILY:
                     frames.append(self._chunk(event.choice, event.fields | self._empty()))
             elif (body := self._body(event)) is not None:
@@ -297,7 +302,7 @@ class ChunkWriter(ABC):
         return b"".join(frames)
 
     def close(self) -> bytes:
-        last = reply_fields(self._last_detections, keep_empty=True)
+        last = self._once | reply_fields(self._last_detections, keep_empty=True)
         if self._request.final_usage:
             last["usage"] = usage_body(self._usage)
         return (
@@ -321,6 +326,8 @@ class ChunkWriter(ABC):
         logprobs = self._logprobs_body(index, entries) if entries else None
         choice = {"index": index, "logprobs": logprobs, "finish_reason": None, **body}
         chunk = {**self._head, "choices": (choice,)}
+        if self._once:
+            chunk, self._once = chunk | self._once, {}
         if self._detections:
             chunk |= reply_fields(self._detections, keep_empty=self._empty_detections)
             self._detections.clear()

@@ -33,6 +33,8 @@ async def cached(store: Store, backend: Backend, request: Request) -> Stream:
     key = f"lastword:cache:1:{hashlib.sha256(identity).hexdigest()}"
 
     async def keep(result: Result) -> None:
+        if any(choice.ending.unchecked for choice in result.choices):
+            return
         content = [event for choice in result.choices for event in choice.events]
         entry = _Entry(content, [choice.ending for choice in result.choices], result.usage)
         try:

@@ -40,6 +40,7 @@ class Reader:
         self._mender = mender
         self._strand = relay.strand(0)
         self._usage: Json = {}
+        self._last: _Block | None = None
         self._blocks: dict[int, _Block] = {}
 
     def __call__(self, event: Json) -> None:
@@ -84,7 +85,12 @@ class Reader:
             self._relay.finish(self._strand, str(reason), matched, own)
 
     def _start(self, index: int, start: Json) -> None:
-        self._blocks[index] = block = _Block(start)
+        last, self._last = self._last, _Block(start)
+        self._blocks[index] = block = self._last
+        if last and last.call is not None and not (last.grew or last.start.get("input")):
+            self._strand.arguments(last.call, "{}")  # It was not cut, since another block follows.
+        if last and last.start["type"] == start["type"] == "text":  # Citations belong to one block.
+            self._strand.event(Extra(0, NAME, "block", {"type": "text", "text": ""}))
         match start["type"]:
             case "text":
                 for citation in start.get("citations") or ():

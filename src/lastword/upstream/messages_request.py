@@ -117,10 +117,13 @@ def _turns(messages: tuple[Message, ...]) -> list[Json]:
             ]
         blocks[:0] = [thinking.block(thought) for thought in message.thoughts if thought.signature]
         for call in message.calls:
-            if (arguments := call.parsed()) is None:
-                arguments = {"unfinished_arguments": call.arguments} if call.arguments else {}
             blocks.append(
-                {"type": "tool_use", "id": _id(call.id), "name": call.name, "input": arguments}
+                {
+                    "type": "tool_use",
+                    "id": _id(call.id),
+                    "name": call.name,
+                    "input": call.as_object(),
+                }
             )
         if turns and turns[-1]["role"] == role:
             turns[-1]["content"] += blocks

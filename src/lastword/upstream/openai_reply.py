@@ -70,7 +70,7 @@ class Reader:
         if (reason := choice.get("finish_reason")) and reason != "null":
             strand.tracks_causes = not _CAUSE_KEYS.isdisjoint(choice)
             for call in self._calls.get(strand, {}).values():
-                if call.early and not call.name:
+                if not call.name and (call.early or call.id):
                     raise RequestError("the upstream sent a malformed tool call", status=502)
                 _announce(strand, call)
             if self._mender.unfinished_text(index):

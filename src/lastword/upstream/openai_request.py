@@ -1,10 +1,12 @@
 """A request for a Chat or Completions upstream."""
 
+from itertools import pairwise
+
 import msgspec
 
 from lastword.core.events import Json
 from lastword.core.request import Attachment, Message, Request, Tool, ToolChoice
-from lastword.protocols.chat import message_body
+from lastword.protocols.chat import call_body, message_body
 from lastword.settings import UpstreamSettings
 from lastword.upstream.dialect import image_url, present, refuse, without
 
@@ -25,7 +27,10 @@ def streaming(request: Request) -> Json:
 def body(request: Request, settings: UpstreamSettings) -> Json:
     if request.origin.protocol in ("chat", "completions"):
         own = ("model", "stream", "stream_options", "stop", "include_stop_str_in_output")
+        refuse((name for name in request.foreign if name.startswith("tools")), "Chat")
         fields = without(request.origin.body, *own)
+        if request.messages:
+            fields["messages"] = list(map(_with_whole_calls, fields["messages"], request.messages))
     else:
         fields = _translated(request)
     # A Chat upstream may stop inside reasoning, and need not name the match. An upstream that took
@@ -39,6 +44,24 @@ def body(request: Request, settings: UpstreamSettings) -> Json:
     return fields
 
 
+def _with_whole_calls(entry: Json, message: Message) -> Json:
+    if all(call.parsed() is not None for call in message.calls):
+        return entry
+    calls = [
+        call_body(c.id, c.name, msgspec.json.encode(c.as_object()).decode()) for c in message.calls
+    ]
+    return entry | {"tool_calls": calls}
+
+
+def _entries(messages: tuple[Message, ...]) -> list[Json]:
+    """Many templates refuse or drop a system turn that comes late, so it becomes the user's."""
+    entries = [_with_whole_calls(_entry(message), message) for message in messages]
+    for before, entry in pairwise(entries):
+        if entry["role"] == "system" and before["role"] != "system":
+            entry["role"] = "user"
+    return _images_after_results(entries)
+
+
 def _translated(request: Request) -> Json:
     refuse(request.foreign, "Chat")
     arguments = present(
@@ -47,7 +70,7 @@ def _translated(request: Request) -> Json:
         else None
     )
     fields = present(
-        messages=_images_after_results(list(map(_entry, request.messages))),
+        messages=_entries(request.messages),
         max_tokens=request.max_tokens,
         reasoning_effort=request.reasoning_effort,
         thinking_token_budget=request.thinking_budget,

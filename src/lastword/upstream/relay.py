@@ -4,7 +4,7 @@ import msgspec
 from msgspec.structs import replace
 
 from lastword.core.errors import RequestError
-from lastword.core.estimates import estimate_usage
+from lastword.core.estimates import estimate_usage, mark_estimated
 from lastword.core.events import (
     Cause,
     End,
@@ -92,11 +92,11 @@ class Relay:
             strand.end(strand.ending)
 
     def settle(self, strand: Strand) -> None:
-        """Call after each event. Once a stop has ended the last choice, nothing more is read."""
+        """Call after each event. If only choices that a stop has ended go on, nothing more is read."""
         if strand.turn.ended and strand in self._open:
             self._open.remove(strand)
-            if not self._open:
-                self.close(complete=False)
+        if not self._open and not all(each.ending for each in self._strands):
+            self.close(complete=False)
 
     def close(self, error: RequestError | None = None, *, complete: bool = True) -> None:
         """The upstream's stream is over. A failure after every choice has ended is no failure."""
@@ -114,12 +114,9 @@ class Relay:
             else:
                 strand.end(Ending(Cause.ERROR), error)
         usage, estimated = self._final_usage(complete=complete)
-        self._out[:] = [
-            replace(e, ending=replace(e.ending, usage_estimated=True))
-            if estimated and isinstance(e, End)
-            else e
-            for e in (*self._out, *self._held)
-        ]
+        self._out += self._held
+        if estimated:
+            mark_estimated(self._out)
         self._out.append(usage)
 
     def take(self) -> list[Event]:

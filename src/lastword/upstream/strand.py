@@ -43,7 +43,7 @@ class Strand:
 
     def text(self, text: str, entries: Sequence[TokenLogprob] = ()) -> None:
         turn = self.turn
-        if entries:
+        if entries and self._request.logprobs is not None:
             self._align(text, entries)
         if self._echo and text:
             turn.relay(Text(turn.choice, text[: self._echo]))
@@ -59,6 +59,8 @@ class Strand:
                 turn.write(text)
 
     def event(self, event: Content) -> None:
+        if isinstance(event, Logprobs) and self._request.logprobs is None:
+            return
         if isinstance(event, Reasoning | Refusal):
             self.deltas += 1
             self.size += len(event.text)

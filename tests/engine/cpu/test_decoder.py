@@ -1,15 +1,14 @@
 import json
-from pathlib import Path
 
 import pytest
 import transformers
 
 from lastword import Generator, ModelError
-from tests.support.scripted import make_tokenizer
 from lastword.engine.cpu import instructions
 from lastword.engine.cpu.architecture import read_architecture
 from lastword.settings import DEFAULT_MODEL
 from tests.support import tiny
+from tests.support.scripted import make_tokenizer
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
@@ -32,7 +31,9 @@ def scaled(kind, **more):
     return {"rope_parameters": rope | more}
 
 
-PHI = scaled("longrope", partial_rotary_factor=0.5, short_factor=[1, 1.5, 2], long_factor=[2, 9, 20])
+PHI = scaled(
+    "longrope", partial_rotary_factor=0.5, short_factor=[1, 1.5, 2], long_factor=[2, 9, 20]
+)
 PHI["original_max_position_embeddings"] = 64
 GEMMA = {
     "head_dim": 40,
@@ -88,7 +89,9 @@ def test_a_reply_that_outgrows_the_original_context_is_computed_again(tmp_path):
     with Generator(source) as generator:
         options = {"temperature": 0, "ignore_eos": True, "logprobs": 0}
         across = generator.generate(tiny.TOKENS[:50], max_tokens=30, echo=True, **options)
-        after = generator.generate(tiny.TOKENS[:50] + across.token_ids[:20], max_tokens=10, echo=True, **options)
+        after = generator.generate(
+            tiny.TOKENS[:50] + across.token_ids[:20], max_tokens=10, echo=True, **options
+        )
     assert across.logprobs[-10:] == after.logprobs[-10:]
 
 
@@ -116,7 +119,9 @@ def test_each_instruction_set_is_right_and_blind_to_chunking_and_threads(tmp_pat
     assert tiny.relative_error(tiny.expected_logits(source, tiny.TOKENS), whole) < 0.06
     small = tiny.our_logits(source, tiny.TOKENS, instruction_set=isa.name, precision="int4")
     assert tiny.relative_error(tiny.our_logits(source, tiny.TOKENS, precision="int4"), small) < 0.06
-    assert small.equal(tiny.our_logits(source, tiny.TOKENS, 1, instruction_set=isa.name, precision="int4"))
+    assert small.equal(
+        tiny.our_logits(source, tiny.TOKENS, 1, instruction_set=isa.name, precision="int4")
+    )
     for chunk in range(1, 8):
         parts = tiny.our_logits(
             source, tiny.TOKENS, chunk, instruction_set=isa.name, threads=chunk % 3 + 1

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from lastword.engine import cache
-from lastword.engine.files import open_checkpoint
 from lastword.engine.cpu import instructions
 from lastword.engine.cpu.logits import HostLogits
 from lastword.engine.cpu.native import kernels_for
+from lastword.engine.files import open_checkpoint
 from lastword.engine.loading import load_runner
 from lastword.engine.runner import Adjustment, Sampler, Segment
 from lastword.settings import EngineSettings

@@ -16,9 +16,25 @@ from tests.support import tiny
 from tests.support.serving import HI
 
 Type = gguf.GGMLQuantizationType
-SHAPE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_hidden_layers": 2}
+SHAPE = {
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 2,
+}
 SHAPE |= {"initializer_range": 0.05, "head_dim": 64}
-PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "H", "i", "▁H", "Hi", "▁Hi"]
+PIECES = [
+    "<unk>",
+    "<s>",
+    "</s>",
+    *(f"<0x{byte:02X}>" for byte in range(256)),
+    "▁",
+    "H",
+    "i",
+    "▁H",
+    "Hi",
+    "▁Hi",
+]
 PIECES += [f"unused{n}" for n in range(301 - len(PIECES))]
 
 
@@ -40,7 +56,9 @@ def stored(values, kind, rng):
 def write(folder, name="llama", kind=Type.Q8_0, split=0, config=None, **fields):
     """Writes a GGUF file, and changes the folder's own weights to the values that the file holds."""
     tiny.save_tiny(folder, "gemma3_text" if name == "gemma3" else name, **SHAPE | (config or {}))
-    writer = gguf.GGUFWriter(folder / "m.gguf", fields.pop("architecture", name), split_max_tensors=split)
+    writer = gguf.GGUFWriter(
+        folder / "m.gguf", fields.pop("architecture", name), split_max_tensors=split
+    )
     settings = json.loads((folder / "config.json").read_text())
     writer.add_block_count(2)
     writer.add_context_length(512)
@@ -96,9 +114,14 @@ def test_a_file_gives_the_logits_of_the_weights_that_it_holds(tmp_path, name, ki
 
 @pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_0, Type.Q4_K])
 def test_groups_are_taken_without_a_second_rounding(tmp_path, kind):
-    tensor = open_checkpoint(write(tmp_path, kind=kind)).tensor("model.layers.0.mlp.up_proj.weight", (256, 256))
+    tensor = open_checkpoint(write(tmp_path, kind=kind)).tensor(
+        "model.layers.0.mlp.up_proj.weight", (256, 256)
+    )
     codes, scales, minimums = tensor.groups(np.arange(256))
-    assert np.array_equal((codes * scales[..., None] - minimums[..., None]).reshape(256, 256), tensor.values(slice(None)))
+    assert np.array_equal(
+        (codes * scales[..., None] - minimums[..., None]).reshape(256, 256),
+        tensor.values(slice(None)),
+    )
 
 
 def test_a_sentencepiece_model_streams_bytes_and_only_real_spaces(tmp_path):
@@ -115,18 +138,31 @@ def test_a_sentencepiece_model_streams_bytes_and_only_real_spaces(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("source", "pre"), [(SMALL, "smollm"), ("ibm-granite/granite-4.0-350m", "dbrx"), ("HuggingFaceTB/SmolLM3-3B", "smaug-bpe")]
+    ("source", "pre"),
+    [
+        (SMALL, "smollm"),
+        ("ibm-granite/granite-4.0-350m", "dbrx"),
+        ("HuggingFaceTB/SmolLM3-3B", "smaug-bpe"),
+    ],
 )
 def test_a_byte_level_tokenizer_gives_the_originals_ids(source, pre):
     import tokenizers
 
     checkpoint = open_checkpoint(source)
-    original, model = load_tokenizer(checkpoint, checkpoint.config["vocab_size"]), checkpoint.settings("tokenizer.json")["model"]
+    original, model = (
+        load_tokenizer(checkpoint, checkpoint.config["vocab_size"]),
+        checkpoint.settings("tokenizer.json")["model"],
+    )
     spellings = {index: token for token, index in (model["vocab"] | original.added).items()}
-    added, tokens = set(original.added.values()), [spellings[index] for index in range(len(spellings))]
+    added, tokens = (
+        set(original.added.values()),
+        [spellings[index] for index in range(len(spellings))],
+    )
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
     types = [3 if index in added else 1 for index in range(len(tokens))]
-    files = gguf_tokenizer.translate({"model": "gpt2", "pre": pre, "tokens": tokens, "merges": merges, "token_type": types})
+    files = gguf_tokenizer.translate(
+        {"model": "gpt2", "pre": pre, "tokens": tokens, "merges": merges, "token_type": types}
+    )
     rebuilt = Tokenizer(tokenizers.Tokenizer.from_str(files["tokenizer.json"]), len(tokens), {})
     text = tiny.PASSAGE + "I'LL 12345 größe 你好🌵\r\n\n  x" + original.named["eos_token"]
     assert (rebuilt.encode(text), rebuilt.pieces) == (original.encode(text), original.pieces)

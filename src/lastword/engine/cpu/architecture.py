@@ -64,7 +64,9 @@ class _Config:
                 return value
         except msgspec.ValidationError:
             pass
-        raise ModelError(f"the model's config needs a positive {kind.__name__} for {key}, not {value!r}")
+        raise ModelError(
+            f"the model's config needs a positive {kind.__name__} for {key}, not {value!r}"
+        )
 
     def multiplier(self, key: str, otherwise: float = 1.0) -> float:
         return float(self.number(key, float, 1.0)) if self.family.multipliers else otherwise
@@ -129,9 +131,17 @@ def read_architecture(given: Mapping[str, Any]) -> Architecture:
         raise ModelError("num_key_value_heads must divide the heads, and head_dim must be even")
     context = number("max_position_embeddings", int, 2048)
     types = [config.layer_type(layer) for layer in range(number("num_hidden_layers", int))]
-    ropes = {t: read_rope(config.rope_settings(t), rotated_size, context) for t in types if rotated_size}
-    window = number("sliding_window", int) if _SLIDING in types and values.get("sliding_window") else 0
-    scalar = number("query_pre_attn_scalar", float) if config.reads("query_pre_attn_scalar") else head_size
+    ropes = {
+        t: read_rope(config.rope_settings(t), rotated_size, context) for t in types if rotated_size
+    }
+    window = (
+        number("sliding_window", int) if _SLIDING in types and values.get("sliding_window") else 0
+    )
+    scalar = (
+        number("query_pre_attn_scalar", float)
+        if config.reads("query_pre_attn_scalar")
+        else head_size
+    )
     return Architecture(
         family=family,
         layers=tuple(
@@ -149,7 +159,9 @@ def read_architecture(given: Mapping[str, Any]) -> Architecture:
         epsilon=number("rms_norm_eps", float, 1e-6),
         tied=bool(values.get("tie_word_embeddings")),
         attention_scale=config.multiplier("attention_multiplier", scalar**-0.5),
-        embedding_scale=config.multiplier("embedding_multiplier", hidden_size**0.5 if family.scaled_embedding else 1),
+        embedding_scale=config.multiplier(
+            "embedding_multiplier", hidden_size**0.5 if family.scaled_embedding else 1
+        ),
         residual_scale=config.multiplier("residual_multiplier"),
         logit_scale=1 / config.multiplier("logits_scaling"),
     )

@@ -72,7 +72,11 @@ FAMILIES = {
     ),
     "granite": Family(multipliers=True),
     "granitemoehybrid": Family(
-        defaults={"position_embedding_type": None, "num_local_experts": 8, "layer_types": ["mamba"]},
+        defaults={
+            "position_embedding_type": None,
+            "num_local_experts": 8,
+            "layer_types": ["mamba"],
+        },
         required={"num_local_experts": (0,), "position_embedding_type": ("rope", "nope", None)},
         multipliers=True,
         mlp_size="shared_intermediate_size",
@@ -81,7 +85,9 @@ FAMILIES = {
     ),
     "qwen2": Family(_QWEN, {"attention_bias": (None, True, False)}, windows=True, biases=True),
     "qwen3": Family(_QWEN | {"head_dim": 128}, windows=True, head_norms=True),
-    "mistral": Family({"sliding_window": 4096, "num_key_value_heads": 8}, {"layer_types": (None,)}, windows=True),
+    "mistral": Family(
+        {"sliding_window": 4096, "num_key_value_heads": 8}, {"layer_types": (None,)}, windows=True
+    ),
     "phi3": Family(
         {"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096},
         windows=True,

@@ -5,8 +5,8 @@ Every product multiplies *rows* by a *panel* of 32 columns, 32 inputs (a *group*
     row group     32 integers, a float32 scale, an int32 offset, their negated float32 sum
     panel group   for each 4 bytes of a row group, those inputs of all 32 columns; then 32 scales
 
-Rows are 8-bit but for queries, which like keys need 16 bits for their outliers. A block of keys is a panel whose
-columns are positions, and a block of values is one panel group for each 32 dimensions of a head.
+Rows are 8-bit but for queries, which like keys need 16 bits for their outliers. A block of keys is
+a panel whose columns are positions, and a block of values is one panel group for each 32 dimensions.
 """
 
 from enum import IntEnum

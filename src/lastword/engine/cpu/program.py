@@ -23,7 +23,9 @@ class Buffers(NamedTuple):
 
 
 class Program:
-    def __init__(self, model: Architecture, weights: Weights, buffers: Buffers, reserve: Callable[[int], int]) -> None:
+    def __init__(
+        self, model: Architecture, weights: Weights, buffers: Buffers, reserve: Callable[[int], int]
+    ) -> None:
         """`reserve` gives the address of a buffer with this many bytes for each row."""
         self._model, self._weights, self._buffers = model, weights, buffers
         self._width, self._mlp = padded(model.hidden_size), padded(model.mlp_size)
@@ -83,11 +85,20 @@ class Program:
             yield self._product(Kind.ADD, name, self._mixed, inputs, hidden)
             return
         yield self._product(Kind.PROJECT, name, self._mixed, inputs, self._projected)
-        yield self._norm(f"{name}_norm") | {"kind": Kind.ADD_NORM, "source": self._projected, "target": hidden}
+        yield self._norm(f"{name}_norm") | {
+            "kind": Kind.ADD_NORM,
+            "source": self._projected,
+            "target": hidden,
+        }
 
     def _norm(self, name: str) -> Operation:
         ends = {"source": self._buffers.hidden, "target": self._normed}
-        return {"kind": Kind.NORM, "weights": self._weights.address[name], "inputs": self._width, **ends}
+        return {
+            "kind": Kind.NORM,
+            "weights": self._weights.address[name],
+            "inputs": self._width,
+            **ends,
+        }
 
     def _product(self, kind: Kind, name: str, source: int, inputs: int, target: int) -> Operation:
         piece = self._weights.pieces[name]

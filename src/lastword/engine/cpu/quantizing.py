@@ -19,7 +19,9 @@ def _bytes(values: Array) -> Groups:
     exact = np.abs(values).max(axis=-1) / BYTE_LIMIT
     scales = exact.astype(np.float16)
     # Rounding a scale down would clip the group's largest weight.
-    scales = np.where(scales < exact, np.nextafter(scales, np.float16("inf")), scales).astype(np.float32)
+    scales = np.where(scales < exact, np.nextafter(scales, np.float16("inf")), scales).astype(
+        np.float32
+    )
     return Groups(np.rint(values / np.maximum(scales, _TINY)[..., None]), scales, 0 * scales)
 
 
@@ -51,11 +53,14 @@ def panels(groups: Groups, bits: int) -> Array:
         turned = array.reshape(-1, COLUMNS, *array.shape[1:]).transpose(0, 2, 3, 1)
         return np.ascontiguousarray(turned).view(np.uint8).reshape(*turned.shape[:2], -1)
 
+    stored: Array
     if bits == 8:
         stored, numbers = (groups.codes + 128).astype(np.uint8), [groups.scales]
     else:
         quads = groups.codes.astype(np.uint8).reshape(*groups.scales.shape, 4, 2, 4)
-        stored = (quads[..., 0, :] | quads[..., 1, :] << 4).reshape(*groups.scales.shape, GROUP // 2)
+        stored = (quads[..., 0, :] | quads[..., 1, :] << 4).reshape(
+            *groups.scales.shape, GROUP // 2
+        )
         numbers = [groups.scales, groups.minimums]
     halves = np.stack(numbers, axis=-1).astype(np.float16)
     return np.concatenate([by_panel(stored.view(np.uint32)), by_panel(halves)], axis=-1)

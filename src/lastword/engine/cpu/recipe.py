@@ -68,8 +68,13 @@ class Recipe:
             for piece in self._layer(f"model.layers.{layer}"):
                 yield piece._replace(name=f"{layer}.{piece.name}")
         yield self._gains("norm", "model.norm", model.logit_scale)
-        name, size = EMBEDDING.removesuffix(".weight") if model.tied else "lm_head", model.vocabulary_size
-        yield self._matrix("head", [_Source(name, size, _spread(size), sensitive=True)], self._hidden)
+        name, size = (
+            EMBEDDING.removesuffix(".weight") if model.tied else "lm_head",
+            model.vocabulary_size,
+        )
+        yield self._matrix(
+            "head", [_Source(name, size, _spread(size), sensitive=True)], self._hidden
+        )
 
     def embedding(self) -> Piece:
         size, width = self._model.vocabulary_size, self._model.hidden_size
@@ -99,18 +104,28 @@ class Recipe:
         if family.biases:
             yield self._vector("biases", [s._replace(name=f"{s.name}.bias") for s in qkv])
         if family.head_norms:
-            norms = [_Source(f"{prefix}.self_attn.{n}_norm.weight", model.head_size, self._paired) for n in "qk"]
+            norms = [
+                _Source(f"{prefix}.self_attn.{n}_norm.weight", model.head_size, self._paired)
+                for n in "qk"
+            ]
             yield self._vector("head_norms", norms, family.gain_offset)
         out = _Source(f"{prefix}.self_attn.o_proj", model.hidden_size, hidden)
         yield self._matrix("out", [out], self._heads(model.heads, plain_head), model.residual_scale)
         after_attention = f"{prefix}.post_attention_layernorm"
         if family.outer_norms:
             yield self._gains("out_norm", after_attention)
-        yield self._gains("mlp_norm", f"{prefix}.pre_feedforward_layernorm" if family.outer_norms else after_attention)
+        yield self._gains(
+            "mlp_norm",
+            f"{prefix}.pre_feedforward_layernorm" if family.outer_norms else after_attention,
+        )
         mlp = _spread(model.mlp_size)
         gap = np.full((len(mlp) // COLUMNS, COLUMNS), _ZERO)
-        alternating = [np.hstack([mlp.reshape(gap.shape), gap][::side]).reshape(-1) for side in (1, -1)]
-        yield self._matrix("gate", _stacked(prefix, family.gate_and_up, [model.mlp_size] * 2, alternating), hidden)
+        alternating = [
+            np.hstack([mlp.reshape(gap.shape), gap][::side]).reshape(-1) for side in (1, -1)
+        ]
+        yield self._matrix(
+            "gate", _stacked(prefix, family.gate_and_up, [model.mlp_size] * 2, alternating), hidden
+        )
         down = _Source(f"{prefix}.{family.down}", model.hidden_size, hidden)
         yield self._matrix("down", [down], mlp, model.residual_scale)
         if family.outer_norms:
@@ -120,7 +135,9 @@ class Recipe:
         whole = _Source(f"{source}.weight", self._model.hidden_size, self._hidden)
         return self._vector(name, [whole], self._model.family.gain_offset, scale)
 
-    def _vector(self, name: str, sources: Sequence[_Source], offset: float = 0, scale: float = 1) -> Piece:
+    def _vector(
+        self, name: str, sources: Sequence[_Source], offset: float = 0, scale: float = 1
+    ) -> Piece:
         def chunks() -> Iterator[Array]:
             for source in sources:
                 values = self._checkpoint.tensor(source.name, (source.height,)).values(slice(None))
@@ -129,17 +146,27 @@ class Recipe:
         return Piece(name, sum(len(source.rows) for source in sources) * 4, chunks)
 
     def _bits_of(self, source: _Source) -> int:
-        return self._checkpoint.bits(f"{source.name}.weight") or (8 if source.sensitive else self._bits)
+        return self._checkpoint.bits(f"{source.name}.weight") or (
+            8 if source.sensitive else self._bits
+        )
 
-    def _matrix(self, name: str, sources: Sequence[_Source], columns: Array, scale: float = 1) -> Piece:
+    def _matrix(
+        self, name: str, sources: Sequence[_Source], columns: Array, scale: float = 1
+    ) -> Piece:
         bits, outputs = max(map(self._bits_of, sources)), len(sources[0].rows)
         size = outputs // COLUMNS * (len(columns) // GROUP) * MATRICES[bits].panel_group
-        return Piece(name, size, partial(self._panels, sources, columns, scale, bits), bits, outputs)
+        return Piece(
+            name, size, partial(self._panels, sources, columns, scale, bits), bits, outputs
+        )
 
-    def _panels(self, sources: Sequence[_Source], columns: Array, scale: float, bits: int) -> Iterator[Array]:
+    def _panels(
+        self, sources: Sequence[_Source], columns: Array, scale: float, bits: int
+    ) -> Iterator[Array]:
         width, checkpoint = int(columns.max()) + 1, self._checkpoint
         shapes = {source.name: (source.height, width) for source in sources}
-        tensors = {name: checkpoint.tensor(f"{name}.weight", shape) for name, shape in shapes.items()}
+        tensors = {
+            name: checkpoint.tensor(f"{name}.weight", shape) for name, shape in shapes.items()
+        }
         unpadded = width == len(columns)
 
         def groups(tensor: Tensor, rows: Array, *, as_stored: bool) -> Groups:
@@ -151,20 +178,30 @@ class Recipe:
 
         for start in range(0, len(sources[0].rows), _SLAB):
             shape = (len(sources[0].rows[start : start + _SLAB]), len(columns) // GROUP)
-            slab = Groups(np.zeros((*shape, GROUP), np.int16), np.zeros(shape, "f4"), np.zeros(shape, "f4"))
+            slab = Groups(
+                np.zeros((*shape, GROUP), np.int16), np.zeros(shape, "f4"), np.zeros(shape, "f4")
+            )
             for source in sources:
                 rows = source.rows[start : start + _SLAB]
                 if (own := rows != _ZERO).any():
                     as_stored = unpadded and checkpoint.bits(f"{source.name}.weight") == bits
-                    for whole, part in zip(slab, groups(tensors[source.name], rows[own], as_stored=as_stored), strict=True):
+                    for whole, part in zip(
+                        slab,
+                        groups(tensors[source.name], rows[own], as_stored=as_stored),
+                        strict=True,
+                    ):
                         whole[own] = part
             yield quantizing.panels(slab, bits)
 
 
-def _stacked(prefix: str, names: Sequence[str], heights: list[int], rows: list[Array]) -> list[_Source]:
+def _stacked(
+    prefix: str, names: Sequence[str], heights: list[int], rows: list[Array]
+) -> list[_Source]:
     """A source for each part, whether the checkpoint has a tensor for each or one for all."""
     if len(names) > 1:
-        return [_Source(f"{prefix}.{n}", h, r) for n, h, r in zip(names, heights, rows, strict=True)]
+        return [
+            _Source(f"{prefix}.{n}", h, r) for n, h, r in zip(names, heights, rows, strict=True)
+        ]
     name = f"{prefix}.{names[0]}"
     return [_Source(name, sum(heights), _shifted(r, sum(heights[:i]))) for i, r in enumerate(rows)]
 
@@ -172,6 +209,10 @@ def _stacked(prefix: str, names: Sequence[str], heights: list[int], rows: list[A
 def _concatenated(sources: list[_Source]) -> list[_Source]:
     lengths = [len(source.rows) for source in sources]
     return [
-        source._replace(rows=np.pad(source.rows, (sum(lengths[:i]), sum(lengths[i + 1 :])), constant_values=_ZERO))
+        source._replace(
+            rows=np.pad(
+                source.rows, (sum(lengths[:i]), sum(lengths[i + 1 :])), constant_values=_ZERO
+            )
+        )
         for i, source in enumerate(sources)
     ]

@@ -40,8 +40,12 @@ def read_rope(settings: Mapping[str, Any], size: int, context: int) -> Rope:
                 return _yarn(given, base, original, given.get("factor", context / original))
             case "longrope":
                 stretch = max(given.get("factor", context / original), 1)
-                amplitude = given.get("attention_factor", math.sqrt(1 + math.log(stretch, original)))
-                near, far = (tuple((base / given[key]).tolist()) for key in ("short_factor", "long_factor"))
+                amplitude = given.get(
+                    "attention_factor", math.sqrt(1 + math.log(stretch, original))
+                )
+                near, far = (
+                    tuple((base / given[key]).tolist()) for key in ("short_factor", "long_factor")
+                )
                 return Rope(near, far, amplitude, original)
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise ModelError(f"the settings of the rope_type {kind!r} are unusable: {error}") from None
@@ -72,5 +76,7 @@ def _yarn(given: Mapping[str, Any], base: Any, original: int, factor: float) -> 
     low, high = max(low, 0), min(high, 2 * len(base) - 1)
     kept = 1 - (np.arange(len(base)) - low) / (high - low or 0.001)
     weights = given.get("mscale"), given.get("mscale_all_dim")
-    usual = amplitude(weights[0]) / amplitude(weights[1]) if weights[0] and weights[1] else amplitude(1)
+    usual = (
+        amplitude(weights[0]) / amplitude(weights[1]) if weights[0] and weights[1] else amplitude(1)
+    )
     return _fixed(_blend(base, factor, kept), given.get("attention_factor", usual))

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from lastword.engine.cpu.program import Buffers, Program
-from lastword.engine.cpu.rope import Rope
 from lastword.core.errors import ModelError
 from lastword.engine.cpu import layout
 from lastword.engine.cpu.architecture import Architecture, padded
-from lastword.engine.cpu.layout import BLOCK, GROUP, KEYS, LINE, QUERIES, WEIGHTS, Kind
+from lastword.engine.cpu.layout import BLOCK, LINE, QUERIES
 from lastword.engine.cpu.logits import HostLogits
 from lastword.engine.cpu.native import Kernels
+from lastword.engine.cpu.program import Buffers, Program
+from lastword.engine.cpu.rope import Rope
 from lastword.engine.cpu.threads import Team
 from lastword.engine.cpu.weights import Weights, advise_huge_pages
 from lastword.engine.runner import Segment
@@ -69,14 +69,19 @@ class CpuRunner:
         self._cache = self._allocate(np.uint8, self.block_count, block_bytes)
         self._hidden = self._allocate(np.float32, MAX_ROWS, padded(model.hidden_size))
         ropes = {layer.rope for layer in model.layers if layer.rope}
-        self._angles = {rope: _Angles(rope, self._allocate(np.float32, MAX_ROWS, 2, head // 2)) for rope in ropes}
+        self._angles = {
+            rope: _Angles(rope, self._allocate(np.float32, MAX_ROWS, 2, head // 2))
+            for rope in ropes
+        }
         self.switch_at = next((rope.switch_at for rope in ropes), None)
         self._rows = self._allocate(np.int64, 3, MAX_ROWS)
         self._bundles = self._allocate(np.int64, 2 * MAX_ROWS * model.heads)
         logits = self._allocate(np.float32, MAX_ROWS, padded(model.vocabulary_size))
         self._logits = HostLogits(kernels, logits)
 
-        caches = [self._cache.ctypes.data + layer * layer_bytes for layer in range(len(model.layers))]
+        caches = [
+            self._cache.ctypes.data + layer * layer_bytes for layer in range(len(model.layers))
+        ]
         angles = {rope: each.table.ctypes.data for rope, each in self._angles.items()}
         buffers = Buffers(self._hidden.ctypes.data, logits.ctypes.data, angles, caches)
         program = Program(model, weights, buffers, lambda size: self._reserve(MAX_ROWS * size))

@@ -58,7 +58,9 @@ class Weights:
 def _check_room(source: str, size: int, bits: int) -> None:
     if size > 0.9 * (memory := machine.memory()):
         advice = "--precision int4 or a smaller model" if bits == 8 else "a smaller model"
-        sizes = f"its weights need {size / 1e9:.3g} GB, and there are {memory / 1e9:.3g} GB of memory"
+        sizes = (
+            f"its weights need {size / 1e9:.3g} GB, and there are {memory / 1e9:.3g} GB of memory"
+        )
         raise ModelError(f"{source} does not fit: {sizes}. Try {advice}")
 
 

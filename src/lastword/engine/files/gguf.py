@@ -44,7 +44,9 @@ class _Stored:
             codes, scales = np.stack([pairs & 15, pairs >> 4], axis=2), scales * scale_codes
             minimums = blocks[:, 2:4].view(np.float16).astype(np.float32) * minimum_codes
         count = len(rows)
-        return Groups(codes.reshape(count, -1, 32), scales.reshape(count, -1), minimums.reshape(count, -1))
+        return Groups(
+            codes.reshape(count, -1, 32), scales.reshape(count, -1), minimums.reshape(count, -1)
+        )
 
 
 class GgufCheckpoint:
@@ -54,7 +56,9 @@ class GgufCheckpoint:
         self.source = source
         self._files = _locate(source)
         self.identity = identity_of(self._files)
-        path = cache.derived("gguf", (VERSION, self.identity), partial(_summarize, self._files), _is_json)
+        path = cache.derived(
+            "gguf", (VERSION, self.identity), partial(_summarize, self._files), _is_json
+        )
         self._summary = json.loads(path.read_bytes())
         self.config: dict[str, Any] = self._summary["config.json"]
 
@@ -74,11 +78,15 @@ class GgufCheckpoint:
     def tensor(self, name: str, shape: tuple[int, ...]) -> _Stored:
         place = self._place(name)
         check_shape(name, tuple(place["shape"]), shape)
-        data = np.memmap(self._files[place["file"]], np.uint8, "r", place["offset"], (place["bytes"],))
+        data = np.memmap(
+            self._files[place["file"]], np.uint8, "r", place["offset"], (place["bytes"],)
+        )
         order = np.arange(shape[0])
         if heads := place["interleaved_heads"]:  # Each RoPE pair was stored side by side.
             order = order.reshape(heads, -1, 2).swapaxes(1, 2).reshape(-1)
-        return _Stored(np.asarray(data).reshape(shape[0], -1), _Type(place["type"]), order, place["shift"])
+        return _Stored(
+            np.asarray(data).reshape(shape[0], -1), _Type(place["type"]), order, place["shift"]
+        )
 
     def _place(self, name: str) -> dict[str, Any]:
         if name not in self._summary["tensors"]:
@@ -144,4 +152,6 @@ def _check_type(tensor: Any) -> None:
     try:
         gguf.quants.dequantize(block, tensor.tensor_type)
     except NotImplementedError:
-        raise ModelError(f"{tensor.name} is {tensor.tensor_type.name}, which is not supported") from None
+        raise ModelError(
+            f"{tensor.name} is {tensor.tensor_type.name}, which is not supported"
+        ) from None

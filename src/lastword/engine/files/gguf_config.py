@@ -49,11 +49,17 @@ def translate(metadata: Json, tensors: dict[str, Json]) -> tuple[Json, dict[str,
     """The config, and each tensor's place under its Hugging Face name."""
     kind = metadata.get("general.architecture")
     if kind not in _MODEL_TYPES:
-        raise ModelError(f"the GGUF architecture {kind!r} is not supported; these are: {', '.join(_MODEL_TYPES)}")
+        raise ModelError(
+            f"the GGUF architecture {kind!r} is not supported; these are: {', '.join(_MODEL_TYPES)}"
+        )
     own = {key.removeprefix(f"{kind}."): value for key, value in metadata.items()}
     if own.get("expert_count"):
         raise ModelError(f"{kind}.expert_count = {own['expert_count']} is not supported")
-    config = {ours: _uniform(own[key]) if "head_count" in key else own[key] for key, ours in _KEYS.items() if key in own}
+    config = {
+        ours: _uniform(own[key]) if "head_count" in key else own[key]
+        for key, ours in _KEYS.items()
+        if key in own
+    }
     try:
         config["vocab_size"] = tensors["token_embd.weight"]["shape"][0]
         config["intermediate_size"] = tensors["blk.0.ffn_down.weight"]["shape"][1]
@@ -71,8 +77,12 @@ def translate(metadata: Json, tensors: dict[str, Json]) -> tuple[Json, dict[str,
         config["partial_rotary_factor"] = 0
     if kind == "gemma3":  # The file does not say; only the 27B model, of 62 layers, differs.
         largest = config["num_hidden_layers"] == 62
-        config["query_pre_attn_scalar"] = config["hidden_size"] // config["num_attention_heads"] if largest else head
-    named = dict(_named(kind, config, name, place) for name, place in tensors.items() if name[:5] != "rope_")
+        config["query_pre_attn_scalar"] = (
+            config["hidden_size"] // config["num_attention_heads"] if largest else head
+        )
+    named = dict(
+        _named(kind, config, name, place) for name, place in tensors.items() if name[:5] != "rope_"
+    )
     return config, named
 
 
@@ -85,8 +95,15 @@ def _rope_scaling(own: Json) -> Json | None:
     if "rope_freqs.weight" in own:
         return {"rope_type": "linear", "factor": own["rope_freqs.weight"]}
     if "rope_factors_long.weight" in own:
-        factors = {f"{kind}_factor": own.get(f"rope_factors_{kind}.weight") for kind in ("long", "short")}
-        return {"rope_type": "longrope", "attention_factor": own.get("rope.scaling.attn_factor"), **factors, **original}
+        factors = {
+            f"{kind}_factor": own.get(f"rope_factors_{kind}.weight") for kind in ("long", "short")
+        }
+        return {
+            "rope_type": "longrope",
+            "attention_factor": own.get("rope.scaling.attn_factor"),
+            **factors,
+            **original,
+        }
     if (kind := own.get("rope.scaling.type", "none")) == "none":
         return None
     yarn = {name: own.get(f"rope.scaling.yarn_{name}") for name in ("beta_fast", "beta_slow")}
@@ -103,6 +120,11 @@ def _named(kind: str, config: Json, name: str, place: Json) -> tuple[str, Json]:
     heads["attn_k"] = config.get("num_key_value_heads", heads["attn_q"])
     extra = {
         "interleaved_heads": heads.get(stem) if kind in _INTERLEAVED else None,
-        "shift": -1.0 if kind == "gemma3" and stem.endswith("norm") else 0.0,  # It adds 1 to its gains.
+        "shift": -1.0
+        if kind == "gemma3" and stem.endswith("norm")
+        else 0.0,  # It adds 1 to its gains.
     }
-    return f"model.layers.{layer[-1]}.{ours}.{suffix}" if layer else f"{ours}.{suffix}", place | extra
+    return (
+        f"model.layers.{layer[-1]}.{ours}.{suffix}" if layer else f"{ours}.{suffix}",
+        place | extra,
+    )

@@ -23,7 +23,11 @@ _SETTINGS = [
     "chat_template.jinja",
     _INDEX,
 ]
-_DTYPES: dict[str, type[np.generic]] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_DTYPES: dict[str, type[np.generic]] = {
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+}
 
 
 class _Floats(NamedTuple):
@@ -87,10 +91,12 @@ class FolderCheckpoint:
     @cached_property
     def _places(self) -> dict[str, tuple[Path, str]]:
         """Each tensor's file and key. The text model of a multimodal one has a prefix."""
-        names = sorted(set(self.settings(_INDEX).get("weight_map", {}).values())) or ["model.safetensors"]
+        names = sorted(set(self.settings(_INDEX).get("weight_map", {}).values())) or [
+            "model.safetensors"
+        ]
         if self._remote and not all((self.folder / name).exists() for name in names):
             hub.download(self.source, names, revision=self.folder.name)
-        places = {}
+        places: dict[str, tuple[Path, str]] = {}
         for path in (self.folder / name for name in names):
             try:
                 with safe_open(path, "numpy") as file:
@@ -104,5 +110,7 @@ class FolderCheckpoint:
         """The folder of an earlier download that got as far as the weights."""
         if not (config := hub.cached(self.source, "config.json")):
             return None
-        whole = (config.parent / "tokenizer.json").exists() and any(config.parent.glob("*.safetensors"))
+        whole = (config.parent / "tokenizer.json").exists() and any(
+            config.parent.glob("*.safetensors")
+        )
         return config.parent if whole else None

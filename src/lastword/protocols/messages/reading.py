@@ -113,7 +113,11 @@ def read(body: Json, *, counting: bool = False) -> Request:
     messages = [Message("system", tuple(system))] if system else []
     messages += [each for message in wire.messages for each in _messages(message)]
     own = [tool for tool in wire.tools or () if tool.type in (None, "custom")]
-    foreign = [f"tools of type {tool.type}" for tool in wire.tools or () if tool not in own]
+    foreign = [
+        f"tools of type {tool.type}"
+        for tool in wire.tools or ()
+        if tool.type not in (None, "custom")
+    ]
     choice = wire.tool_choice or _ToolChoice("auto")
     config, think = wire.output_config or _OutputConfig(), wire.thinking or _Thinking("adaptive")
     format_ = config.format or wire.output_format

@@ -180,7 +180,7 @@ class Writer:
         if event.place == "reply":
             self._extras |= event.fields
         elif event.place == "block":
-            self._open(event.fields)
+            self._open(dict(event.fields))
         else:
             block = self._continue({"type": "text", "text": ""})
             block.setdefault("citations", []).append(event.fields.get("citation"))

@@ -2,11 +2,11 @@
 
 import base64
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from lastword.core.errors import RequestError
 from lastword.core.events import Json
@@ -152,12 +152,8 @@ def read(body: Json) -> Request:
         if body.get(name):
             raise RequestError(f"{name} is not supported", name)
     messages = [Message("system", (wire.instructions,))] if wire.instructions else []
-    for item in (
-        [_Item(role="user", content=wire.input)]
-        if isinstance(wire.input, str)
-        else wire.input or ()
-    ):
-        _add(messages, _message(item))
+    items = [_Item(role="user", content=wire.input)] if isinstance(wire.input, str) else wire.input
+    messages = _turns([*messages, *map(_message, items or ())])
     if not messages:
         raise RequestError("input is empty", "input")
     format_ = wire.text and wire.text.format
@@ -224,17 +220,19 @@ def _message(item: _Item) -> Message:
             )
 
 
-def _add(messages: list[Message], new: Message) -> None:
+def _turns(items: list[Message]) -> list[Message]:
     """The items of one assistant turn become one message, and so do the leading system ones."""
-    last = messages[-1] if messages else None
-    joins = new.role == "assistant" or (new.role == "system" and len(messages) == 1)
-    if last and last.role == new.role and joins:
-        parts, calls = last.parts + new.parts, last.calls + new.calls
-        messages[-1] = replace(
-            last, parts=parts, calls=calls, thoughts=last.thoughts + new.thoughts
-        )
-    else:
-        messages.append(new)
+    turns: list[Message] = []
+    for role, group in groupby(items, lambda item: item.role):
+        run = list(group)
+        if role == "assistant" or (role == "system" and not turns):
+            parts = tuple(part for item in run for part in item.parts)
+            thoughts = tuple(thought for item in run for thought in item.thoughts)
+            run = [
+                Message(role, parts, thoughts, tuple(call for item in run for call in item.calls))
+            ]
+        turns += run
+    return turns
 
 
 def seal(thought: Thought) -> str:

@@ -2,15 +2,11 @@
 
 import numpy as np
 
-from lastword.engine.cpu.kernels.products import inverse_rms
-from lastword.engine.cpu.kernels.vectors import keep_lanes
 from lastword.engine.cpu.kernels.language import (
     Operation,
     Plan,
     external,
     floats,
-    int8s,
-    int32s,
     int64s,
     kernel,
 )
@@ -19,17 +15,17 @@ from lastword.engine.cpu.kernels.products import (
     SHORT_GROUP,
     TINY,
     quantize_bytes,
-    quantize_shorts,
     tile_rows,
 )
+from lastword.engine.cpu.kernels.rotation import KEY_GROUP, VALUE_GROUP, keys_at
 from lastword.engine.cpu.kernels.vectors import (
     INFINITY,
     exp2,
     keep_first,
+    keep_lanes,
     largest,
     largest_of_eight,
     load,
-    magnitude,
     maximum,
     prefetch,
     splat,
@@ -42,16 +38,12 @@ from lastword.engine.cpu.layout import (
     BYTE_LIMIT,
     COLUMNS,
     GROUP,
-    KEYS,
     LANES,
     LINE,
     QUERIES,
     ROWS,
     SPAN,
-    VALUES,
 )
-
-from lastword.engine.cpu.kernels.rotation import KEY_GROUP, VALUE_GROUP, keys_at
 
 SCORE_ROW = (SPAN + 2 * LANES) * 4
 """A span's scores, then each block's scale and its inverse."""
@@ -167,7 +159,14 @@ def attend(plan: Plan, op: Operation, kv_head: int, bundle: int, scratch: int) -
         for q in range(count):
             visible = int64s(plan.positions)[(first + q) // sharing] + 1 - start
             hidden = visible - op.window if op.window else 0
-            _fade(scores + q * SCORE_ROW, hidden, visible, blocks * BLOCK, states + q * state_row, size)
+            _fade(
+                scores + q * SCORE_ROW,
+                hidden,
+                visible,
+                blocks * BLOCK,
+                states + q * state_row,
+                size,
+            )
         for q in range(count):
             _weigh(scores + q * SCORE_ROW, blocks, scales, states + q * state_row + size * 4, peaks)
         for q in range(count):

@@ -4,8 +4,6 @@ import math
 
 import numpy as np
 
-from lastword.engine.cpu.layout import NIBBLES
-from lastword.engine.cpu.kernels.vectors import store
 from lastword.engine.cpu.kernels.language import (
     Floats,
     Operation,
@@ -24,6 +22,7 @@ from lastword.engine.cpu.kernels.vectors import (
     magnitude,
     maximum,
     splat,
+    store,
     store_bytes,
     store_shorts,
     total,
@@ -36,6 +35,7 @@ from lastword.engine.cpu.layout import (
     KEYS,
     LANES,
     LINE,
+    NIBBLES,
     SHORT_LIMIT,
     WEIGHTS,
 )

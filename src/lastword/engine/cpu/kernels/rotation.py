@@ -4,14 +4,9 @@ Queries are stored by KV head, then row, then head within the group. So the quer
 same keys are neighbours, and share each load.
 """
 
-import numpy as np
-
-from lastword.engine.cpu.kernels.products import inverse_rms
-from lastword.engine.cpu.kernels.vectors import keep_lanes
 from lastword.engine.cpu.kernels.language import (
     Operation,
     Plan,
-    external,
     floats,
     int8s,
     int32s,
@@ -19,27 +14,19 @@ from lastword.engine.cpu.kernels.language import (
     kernel,
 )
 from lastword.engine.cpu.kernels.products import (
-    BYTE_GROUP,
     SHORT_GROUP,
     TINY,
-    quantize_bytes,
+    inverse_rms,
     quantize_shorts,
-    tile_rows,
 )
 from lastword.engine.cpu.kernels.vectors import (
-    INFINITY,
-    exp2,
-    keep_first,
     largest,
-    largest_of_eight,
     load,
     magnitude,
     maximum,
-    prefetch,
     splat,
     store,
     store_bytes,
-    total,
 )
 from lastword.engine.cpu.layout import (
     BLOCK,
@@ -48,10 +35,6 @@ from lastword.engine.cpu.layout import (
     GROUP,
     KEYS,
     LANES,
-    LINE,
-    QUERIES,
-    ROWS,
-    SPAN,
     VALUES,
 )
 
@@ -117,7 +100,9 @@ def _prepare(plan: Plan, op: Operation, row: int, index: int) -> int:
     if op.weights:
         factor = inverse_rms(head, size, plan.unpadded_head_size, plan.epsilon)
         for i in range(0, size, LANES):
-            store(head, i, load(head, i) * factor * load(op.weights, (index >= plan.heads) * size + i))
+            store(
+                head, i, load(head, i) * factor * load(op.weights, (index >= plan.heads) * size + i)
+            )
     if op.angles:
         _rotate_head(head, op.angles + row * size * 4, size)
     return head

@@ -11,7 +11,6 @@ a task, because its epoch is wrong.
 from lastword.engine.cpu import layout
 from lastword.engine.cpu.kernels import emit
 from lastword.engine.cpu.kernels.attention import attend
-from lastword.engine.cpu.kernels.rotation import rotate
 from lastword.engine.cpu.kernels.emit import I32, I64, Builder
 from lastword.engine.cpu.kernels.language import (
     Operation,
@@ -24,13 +23,19 @@ from lastword.engine.cpu.kernels.language import (
     plan_at,
     primitive,
 )
-from lastword.engine.cpu.kernels.products import add_normalized, panel_bytes, gate, normalize, project
+from lastword.engine.cpu.kernels.products import (
+    add_normalized,
+    gate,
+    normalize,
+    panel_bytes,
+    project,
+)
+from lastword.engine.cpu.kernels.rotation import rotate
 from lastword.engine.cpu.kernels.vectors import prefetch
 from lastword.engine.cpu.layout import (
     BUNDLES,
     COLUMNS,
     EPOCH,
-    GROUP,
     LINE,
     ROWS,
     WANTED_BUNDLES,

@@ -10,11 +10,20 @@ from typing import Any, NamedTuple, assert_never
 
 from llvmlite import ir
 
-from lastword.engine.cpu.layout import NIBBLES
 from lastword.engine.cpu.instructions import Dot, InstructionSet
 from lastword.engine.cpu.kernels import emit
 from lastword.engine.cpu.kernels.emit import F32, I8, I16, I32, I64, Builder, Value, vector
-from lastword.engine.cpu.layout import COLUMNS, GROUP, KEYS, LANES, LINE, VALUES, WEIGHTS, Encoding
+from lastword.engine.cpu.layout import (
+    COLUMNS,
+    GROUP,
+    KEYS,
+    LANES,
+    LINE,
+    NIBBLES,
+    VALUES,
+    WEIGHTS,
+    Encoding,
+)
 
 
 class Arguments(NamedTuple):
@@ -118,7 +127,9 @@ def _tile(
             grown = emit.multiply_add(b, b.sitofp(exact, floats), scale, b.load(total))
             if encoding is NIBBLES:
                 summed = emit.broadcast(b, emit.read(b, F32, inputs[row], GROUP + 8), isa.lanes)
-                grown = emit.multiply_add(b, summed, _column_scales(b, isa, encoding, panel, COLUMNS + column), grown)
+                grown = emit.multiply_add(
+                    b, summed, _column_scales(b, isa, encoding, panel, COLUMNS + column), grown
+                )
             b.store(grown, total)
 
     for (row, column), total in totals.items():
@@ -141,9 +152,13 @@ def _group_sums(
     for row, source in enumerate(inputs):
         start = emit.read(b, I32, source, item_bytes + 4) if unsigned_panel else I32(0)
         sums.update({(row, column): emit.broadcast(b, start, isa.lanes) for column in columns})
-    dot = {WEIGHTS: _dot_weights, NIBBLES: _dot_nibbles, KEYS: _dot_shorts, VALUES: _dot_bytes}[encoding]
+    dot = {WEIGHTS: _dot_weights, NIBBLES: _dot_nibbles, KEYS: _dot_shorts, VALUES: _dot_bytes}[
+        encoding
+    ]
     for offset in range(0, item_bytes, 4):
-        stored = {column: _stored(b, integers, encoding, panel, offset, column) for column in columns}
+        stored = {
+            column: _stored(b, integers, encoding, panel, offset, column) for column in columns
+        }
         for row, source in enumerate(inputs):
             items = emit.broadcast(b, emit.read(b, I32, source, offset), isa.lanes)
             for column in columns:
@@ -156,7 +171,9 @@ def _group_sums(
     return sums
 
 
-def _stored(b: Builder, kind: Any, encoding: Encoding, panel: Value, offset: int, column: int) -> Value:
+def _stored(
+    b: Builder, kind: Any, encoding: Encoding, panel: Value, offset: int, column: int
+) -> Value:
     """The columns' items for the four bytes at an offset into a row group."""
     if encoding is not NIBBLES:
         return emit.read(b, kind, panel, offset * COLUMNS + column * 4)
@@ -194,7 +211,9 @@ def _dot_weights(
     return _dot_bytes(b, isa, sums, weights, items)
 
 
-def _dot_nibbles(b: Builder, isa: InstructionSet, sums: Value, items: Value, stored: Value) -> Value:
+def _dot_nibbles(
+    b: Builder, isa: InstructionSet, sums: Value, items: Value, stored: Value
+) -> Value:
     return _dot_bytes(b, isa, sums, stored, items)
 
 

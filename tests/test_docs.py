@@ -1,0 +1,46 @@
+"""The manual's Python and TOML examples run as written."""
+
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from lastword.protocols.codec import checked
+from lastword.server.app import make_app
+from lastword.server.config import Config
+from lastword.server.models import Models
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(language):
+    pattern = re.compile(rf"```{language}\n(.*?)```", re.DOTALL)
+    return [
+        pytest.param(code, id=page.name)
+        for page in PAGES
+        for code in pattern.findall(page.read_text())
+    ]
+
+
+@pytest.mark.parametrize("code", examples("python"))
+def test_a_python_example_runs(code, granite, capsys):
+    exec(code.replace("http://127.0.0.1:8000", granite.url), {"__name__": "example"})
+    assert bool(capsys.readouterr().out) == ("print(" in code)
+
+
+@pytest.mark.parametrize("text", examples("toml"))
+def test_a_config_example_is_accepted(text):
+    config = checked(tomllib.loads(text), Config)
+    assert make_app(Models.configured(config), config).router.routes()
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            text = (page.parent / (path or page.name)).read_text()
+            headings = [
+                heading.lower().replace(" ", "-") for heading in re.findall(r"^#+ (.*)", text, re.M)
+            ]
+            assert not anchor or anchor in headings, (page.name, path, anchor)
