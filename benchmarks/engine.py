@@ -129,7 +129,7 @@ def served(options, suite, bars):
         "Speed",
         header=True,
     )
-    for workload in SUITES[suite]:
+    for workload in (each for each in SUITES[suite] if options.only in each.name):
         with ExitStack() as stack:
             running = servers(stack, options, workload.streams)
             timings = {who: [] for who in running}
@@ -196,6 +196,7 @@ def main():
     parser.add_argument(
         "--suites", nargs="+", choices=["raw", "library", *SUITES], default=["raw", "targets"]
     )
+    parser.add_argument("--only", default="", help="run the workloads whose names hold this")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", help="an SVG file to draw")
     options = parser.parse_args()

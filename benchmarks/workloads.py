@@ -138,6 +138,6 @@ BRIEF = [
 FOUR_BIT = [
     Workload("One chat, 96 out", 1, chats(1, 0, 96), 1.25),
     Workload("8 chats, 48 out", 8, chats(8, 0, 48), 2.5),
-    Workload("A prompt of 500 tokens, 2 out", 1, chats(1, 500, 2), 2),
+    Workload("A prompt of 500 tokens, 4 out", 1, chats(1, 500, 4), 2),
 ]
 SUITES = {"4-bit": FOUR_BIT, "targets": TARGETS, "wide": WIDE, "brief": BRIEF}

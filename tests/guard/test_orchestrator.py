@@ -1,6 +1,7 @@
 """The orchestrator's routes: its shapes, without the ways in which its streams lose data."""
 
 import json
+import shutil
 import ssl
 import subprocess
 
@@ -239,6 +240,7 @@ def test_errors_have_its_codes(orchestrating):
     assert server.frames(CHAT, ask("nope"))[0]["code"] == 404
 
 
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
 def test_its_config_file_with_mutual_tls_and_passed_headers(tmp_path, upstream, detector):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"

@@ -1,6 +1,7 @@
 """What upstreams get wrong in framing, indexes and encodings. Bytes are cut at every offset."""
 
 import json
+import re
 
 import pytest
 
@@ -46,6 +47,7 @@ def read(data, settings=None, limits=None, **fields):
 
     whole = result([data])
     for pieces in (
+        re.split(rb"(?<=\n\n)", data),
         *([data[:at], data[at:]] for at in range(len(data))),
         [bytes([b]) for b in data],
     ):

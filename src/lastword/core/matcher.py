@@ -23,6 +23,8 @@ class Matcher:
         self._starts = re.compile(
             f"(?=[{initials}])(?:{where})" if where else f"[{initials}]" if initials else "(?!)"
         )
+        self.may_start = self._starts.search
+        """Gives None for a text in which no match can start."""
 
     def find(
         self, text: str, start: int = 0, *, final: bool = False, floor: int = 0

@@ -45,7 +45,6 @@ class Splitter:
             self.reader = CallReader(self.cursor, layout.calls, layout.tools)
         self.phase = Phase.ANSWER
         self.reasoning_closed: bool | None = None
-        self.answer_start = 0
         self.bound = False
         """Set by the engine once a grammar has taken over: newlines are then its own."""
         self.calls = 0
@@ -89,7 +88,6 @@ class Splitter:
             if not (yield from self._reasoning(reasoning)):
                 return
             self.phase, self.reasoning_closed = Phase.ANSWER, True
-            self.answer_start = cursor.position
             while (yield from cursor.peek()) == "\n" and not self.bound:
                 cursor.take(1)
         self.phase = Phase.ANSWER

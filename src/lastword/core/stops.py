@@ -23,6 +23,8 @@ class StopGate:
 
     def push(self, text: str, *, armed: bool = True) -> str:
         """The text that is now safe to show. A stop completed while not `armed` is plain text."""
+        if not self._held and self.matched is None and not self._matcher.may_start(text):
+            return text
         self._held += text
         if not armed:
             self._floor = len(self._held)

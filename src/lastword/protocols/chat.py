@@ -243,7 +243,7 @@ class Writer(openai.ChunkWriter):
                 }
             case Refusal():
                 delta = {"refusal": event.text}
-            case Extra(protocol=openai.FAMILY):
+            case Extra(protocol=openai.FAMILY, place="message"):
                 delta = event.fields
             case _:
                 return None

@@ -94,4 +94,5 @@ def overlay(base: Json, top: Json) -> Json:
 
 def frame(data: Any, event: str | None = None) -> bytes:
     """One server-sent event."""
-    return (b"event: %s\n" % event.encode() if event else b"") + b"data: %s\n\n" % encode(data)
+    line = b"data: %s\n\n" % encode(data)
+    return b"event: %s\n%s" % (event.encode(), line) if event else line

@@ -269,37 +269,38 @@ class ChunkWriter(ABC):
         for event in events:
             if isinstance(event, Usage):
                 self._usage = event
-                continue
-            if self._failed:
-                break
-            if not self._opened:
-                self._opened = True
-                if opening := self._opening():
-                    frames += [self._chunk(i, opening) for i in range(self._request.choices)]
-            if isinstance(event, Logprobs):
-                self._logprobs.setdefault(event.choice, []).extend(event.entries)
-            elif isinstance(event, Detections):
-                self._note(event)
-            elif isinstance(event, End) and event.error:
-                self._failed = True
-                frames.append(self._error(event.error))
-            elif isinstance(event, End):
-                finish = finish_fields(event.ending, called=event.choice in self._called)
-                frames.append(self._chunk(event.choice, self._empty() | finish))
-            elif isinstance(event, Extra) and event.place != "message":
-                if event.protocol == FAMILY and event.place == "reply":
-                    for (
-                        key,
-                        value,
-                    ) in event.fields.items():  # Only what is small goes on every chunk.
-                        (self._once if isinstance(value, list | dict) else self._head)[key] = value
-                elif event.protocol == FAMILY:
-                    frames.append(self._chunk(event.choice, event.fields | self._empty()))
-            elif (body := self._body(event)) is not None:
-                if isinstance(event, CallStart):
+            elif not self._failed:
+                if not self._opened:
+                    self._opened = True
+                    if opening := self._opening():
+                        frames += [self._chunk(i, opening) for i in range(self._request.choices)]
+                body = self._body(event)
+                frames.append(
+                    self._other(event) if body is None else self._chunk(event.choice, body)
+                )
+                if type(event) is CallStart:
                     self._called.add(event.choice)
-                frames.append(self._chunk(event.choice, body))
         return b"".join(frames)
+
+    def _other(self, event: Event) -> bytes:
+        """An event that is no part of the message itself."""
+        match event:
+            case End(error=RequestError() as error):
+                self._failed = True
+                return self._error(error)
+            case End():
+                finish = finish_fields(event.ending, called=event.choice in self._called)
+                return self._chunk(event.choice, self._empty() | finish)
+            case Logprobs():
+                self._logprobs.setdefault(event.choice, []).extend(event.entries)
+            case Detections():
+                self._note(event)
+            case Extra(place="choice") if event.protocol == FAMILY:
+                return self._chunk(event.choice, event.fields | self._empty())
+            case Extra(place="reply") if event.protocol == FAMILY:
+                for key, value in event.fields.items():  # Only what is small goes on every chunk.
+                    (self._once if isinstance(value, list | dict) else self._head)[key] = value
+        return b""
 
     def close(self) -> bytes:
         last = self._once | reply_fields(self._last_detections, keep_empty=True)

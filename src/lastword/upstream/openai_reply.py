@@ -43,7 +43,7 @@ class Reader:
             raise errors.from_value(chunk)
         if isinstance(usage := chunk.get("usage"), dict) and any(usage.values()):
             relay.count(_usage(usage))
-        for key in chunk.keys() - _REPLY_KEYS:
+        for key in () if _REPLY_KEYS.issuperset(chunk) else chunk.keys() - _REPLY_KEYS:
             self._reply_field(key, chunk[key])
         for choice in chunk.get("choices") or ():
             strand = relay.strand(choice.get("index") or 0)
@@ -65,7 +65,7 @@ class Reader:
             strand.text(content, entries)
         else:
             self._delta(strand, delta, entries)
-        if not choice.keys() <= _CHOICE_KEYS and (extra := _unknown(choice, _CHOICE_KEYS)):
+        if not _CHOICE_KEYS.issuperset(choice) and (extra := _unknown(choice, _CHOICE_KEYS)):
             strand.event(Extra(index, FAMILY, "choice", extra))
         if (reason := choice.get("finish_reason")) and reason != "null":
             strand.tracks_causes = not _CAUSE_KEYS.isdisjoint(choice)

@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -13,6 +13,7 @@ from lastword.core.errors import RequestError
 DONE = object()
 
 _decode = msgspec.json.Decoder().decode
+_ONE_EVENT = re.compile(rb"data: \{.*\}\n\n")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -25,9 +26,18 @@ class EventReader:
         self._line: list[bytes] = []
         self._data: list[bytes] = []
         self._size = 0
-        self._after_cr = self._is_error = self._framed = self._unframed = False
+        self._after_cr = self._is_error = self._framed = self._unframed = self._between = False
 
-    def feed(self, chunk: bytes) -> Iterator[Any]:
+    def feed(self, chunk: bytes) -> Iterable[Any]:
+        """Nearly every read is exactly one plain event, which needs no splitting into lines."""
+        if self._between and len(chunk) <= self._limit and _ONE_EVENT.fullmatch(chunk):
+            try:
+                return (_decode(chunk[6:]),)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                pass
+        return self._lines(chunk)
+
+    def _lines(self, chunk: bytes) -> Iterator[Any]:
         if self._after_cr:
             chunk = chunk.removeprefix(b"\n")
         self._after_cr = chunk.endswith(b"\r")
@@ -44,6 +54,8 @@ class EventReader:
         if rest:
             self._count(rest)
             self._line.append(rest)
+        pending = self._line or self._data or self._after_cr or self.mender.holding
+        self._between = self._framed and not (pending or self._unframed or self._is_error)
 
     def close(self) -> Iterator[Any]:
         """The last event often lacks its blank line."""
