@@ -75,5 +75,5 @@ def detector(stack):
 def own_cache(tmp_path_factory):
     """Keeps throwaway models out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LASTWORD_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("LASTWORD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield

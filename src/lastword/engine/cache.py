@@ -12,7 +12,7 @@ from lastword.core.errors import ModelError
 
 def folder() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("LASTWORD_CACHE") or home / "lastword")
+    return Path(os.environ.get("LASTWORD_CACHE_DIR") or home / "lastword")
 
 
 def derived(
@@ -40,6 +40,6 @@ def derived(
     except OSError as error:
         raise ModelError(
             f"cannot write to the cache folder {path.parent}: {error.strerror}."
-            " Set LASTWORD_CACHE to a writable folder with room."
+            " Set LASTWORD_CACHE_DIR to a writable folder with room."
         ) from error
     return path

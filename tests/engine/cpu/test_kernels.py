@@ -37,7 +37,7 @@ def softmax(x):
 def test_the_forward_pass_is_the_arithmetic_that_it_claims(tmp_path, monkeypatch):
     from safetensors.numpy import load_file
 
-    monkeypatch.setenv("LASTWORD_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("LASTWORD_CACHE_DIR", str(tmp_path / "cache"))
     shape = {"hidden_size": 96, "intermediate_size": 96, "head_dim": 32, "num_hidden_layers": 1}
     source = tiny.save_tiny(tmp_path, "llama", **shape)
     tensors = load_file(tmp_path / "model.safetensors")
@@ -158,7 +158,7 @@ for isa in INSTRUCTION_SETS[:-1]:
 def test_a_cached_file_is_built_once_rebuilt_if_damaged_and_never_left_half_made(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setenv("LASTWORD_CACHE", str(tmp_path))
+    monkeypatch.setenv("LASTWORD_CACHE_DIR", str(tmp_path))
     builds = []
 
     def get(build=lambda path: builds.append(path.write_text("whole"))):
