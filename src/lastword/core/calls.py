@@ -9,7 +9,7 @@ from lastword.core import bodies
 from lastword.core.bodies import MalformedError, expect
 from lastword.core.cursor import SPACE, Cursor, Reading
 from lastword.core.limits import TOOL_NAME
-from lastword.core.request import Tool, ToolCall
+from lastword.core.request import Tool, whole_object
 from lastword.core.syntax import Body, CallSyntax, Tags
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
@@ -92,7 +92,7 @@ class CallReader:
     def _finish_arguments(self) -> None:
         if not self._arguments:
             self._argument("{}", self._cursor.position - 1)
-        if ToolCall("", "", "".join(self._arguments)).parsed() is None:
+        if whole_object("".join(self._arguments)) is None:
             raise MalformedError
         self.whole = True
 

@@ -14,6 +14,14 @@ Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 Prompt: TypeAlias = str | list[int]
 
 
+def whole_object(text: str) -> Json | None:
+    """JSON text as an object, or None if it is not a whole one."""
+    try:
+        return msgspec.json.decode(text, type=Json)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+
+
 class ToolCall(Struct, frozen=True):
     id: str
     name: str
@@ -21,11 +29,7 @@ class ToolCall(Struct, frozen=True):
     """JSON text, or the start of it if the call was cut."""
 
     def parsed(self) -> Json | None:
-        """The arguments as an object, or None if they are not a whole one."""
-        try:
-            return msgspec.json.decode(self.arguments, type=Json)
-        except (msgspec.DecodeError, RecursionError):
-            return None
+        return whole_object(self.arguments)
 
     def as_object(self) -> Json:
         """For an upstream, which would refuse a cut call in history."""

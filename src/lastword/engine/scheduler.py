@@ -44,16 +44,14 @@ class Scheduler:
     def schedule(self, least_chance: float) -> list[tuple[Sequence, Segment]]:
         """Writers get a row each, prompts share what is left, and guesses fill a step of writers."""
         self._steps += 1
-        self._starts_left = (
-            self._max_batch
-        )  # A choice that needs no logits ends at once, with no slot.
+        # A choice that needs no logits ends at once and takes no slot, so starts have their own bound.
+        self._starts_left = self._max_batch
         self._make_room()
         self._admit()
         writers = [s for s in self.running if s.pending == 1]
         readers = [s for s in self.running if s.pending > 1]
-        if (
-            self._steps % 2
-        ):  # In turn: so a short prompt never waits long, and a long one never starves.
+        # In turn: so a short prompt never waits long, and a long one never starves.
+        if self._steps % 2:
             readers.sort(key=lambda sequence: sequence.pending)
         readers.sort(key=lambda sequence: not sequence.replying)  # Forced tokens are not a prompt.
         spare = self._max_rows - len(writers)

@@ -18,7 +18,7 @@ from lastword.core.events import (
     Text,
     TokenLogprob,
 )
-from lastword.core.request import Request, ToolCall
+from lastword.core.request import Request, whole_object
 from lastword.core.split import Layout, Phase
 from lastword.core.tokens import Utf8Decoder
 from lastword.core.turn import Turn, new_call_id
@@ -90,7 +90,7 @@ class Strand:
         unclosed = any(piece.strip() for piece in pieces[-1:]) and not pieces[-1].rstrip().endswith(
             "}"
         )
-        return not unclosed and ToolCall("", "", "".join(pieces)).parsed() is not None
+        return not unclosed and whole_object("".join(pieces)) is not None
 
     def _pass(self, item: Content | str) -> None:
         """Clients need one call at a time. What interrupts an unfinished one waits for the end."""

@@ -20,7 +20,7 @@ from lastword.core.events import (
     Usage,
 )
 from lastword.core.fold import Result
-from lastword.core.request import Request, ToolCall
+from lastword.core.request import Request, whole_object
 from lastword.protocols.codec import frame, overlay
 from lastword.protocols.detections import reply_fields
 from lastword.protocols.messages.reading import NAME
@@ -209,7 +209,7 @@ class Writer:
             self._grow("", type="signature_delta", signature=signature)
             block = block | {"thinking": whole, "signature": signature}
         elif block["type"] == "tool_use":
-            block = block | {"input": ToolCall("", "", whole).parsed()}
+            block = block | {"input": whole_object(whole)}
         elif whole:
             block = block | {"text": whole}
         if block.get("input", {}) is not None:  # A cut call has no object to give.
