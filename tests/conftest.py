@@ -1,4 +1,5 @@
 from contextlib import ExitStack
+from functools import cache
 
 import pytest
 from hypothesis import settings
@@ -12,6 +13,7 @@ from tests.support.serving import in_thread, serving
 from tests.support.upstreams import Scripted
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ON_EACH_RUNNER = pytest.mark.parametrize("runner", ["cpu", "torch"], scope="module")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=300
@@ -36,15 +38,28 @@ def saying(stack):
 
 
 @pytest.fixture(scope="session")
-def small():
-    with serving(load_model(SMALL)) as server:
-        yield server
+def real_server():
+    """One server for each real model and runner, started when it is first wanted."""
+    with ExitStack() as stack:
+        yield cache(
+            lambda source, runner: stack.enter_context(serving(load_model(source, runner=runner)))
+        )
 
 
-@pytest.fixture(scope="session")
-def granite():
-    with serving(load_model(DEFAULT_MODEL)) as server:
-        yield server
+@pytest.fixture(scope="module")
+def runner():
+    """A module whose tests hold on every runner is marked `ON_EACH_RUNNER`."""
+    return "cpu"
+
+
+@pytest.fixture
+def small(real_server, runner):
+    return real_server(SMALL, runner)
+
+
+@pytest.fixture
+def granite(real_server, runner):
+    return real_server(DEFAULT_MODEL, runner)
 
 
 @pytest.fixture

@@ -42,7 +42,10 @@ Model = Annotated[
     ),
 ]
 Threads = Annotated[int | None, _option("threads", "Compute threads.", "physical cores")]
-Precision = Annotated[str | None, _option("precision", "int8 or int4.", "int8")]
+Precision = Annotated[str | None, _option("precision", "For the CPU runner: int8 or int4.", "int8")]
+RunnerName = Annotated[str | None, _option("runner", "auto, cpu or torch.", "auto")]
+Device = Annotated[str | None, _option("device", "For torch: cpu, mps or cuda:N.", "the best")]
+Trust = Annotated[bool, _option("trust-remote-code", "Run the model's own Python files.")]
 ChatTemplate = Annotated[
     str | None, _option("chat-template", "A Jinja file to use for the model's own.")
 ]
@@ -86,10 +89,13 @@ def serve(
         str | None, _option("format", "The model's output format.", "detected")
     ] = None,
     chat_template: ChatTemplate = None,
+    runner: RunnerName = None,
+    device: Device = None,
+    trust_remote_code: Trust = False,
     threads: Threads = None,
     max_batch: Annotated[int | None, _option("max-batch", "Sequences at once.", "64")] = None,
     kv_cache_mib: Annotated[
-        int | None, _option("kv-cache-mib", "The KV budget.", "a quarter of the memory")
+        int | None, _option("kv-cache-mib", "The KV budget.", "a share of the memory")
     ] = None,
     precision: Precision = None,
     speculation: Annotated[
@@ -109,6 +115,9 @@ def serve(
     logs.LOGGER.addHandler(handler)
     logs.LOGGER.setLevel(logging.INFO)
     engine = _given(
+        runner=runner,
+        device=device,
+        trust_remote_code=trust_remote_code or None,
         chat_template=chat_template,
         threads=threads,
         max_batch=max_batch,
@@ -142,6 +151,9 @@ def serve(
 @app.command()
 def chat(
     model: Model = None,
+    runner: RunnerName = None,
+    device: Device = None,
+    trust_remote_code: Trust = False,
     precision: Precision = None,
     threads: Threads = None,
     chat_template: ChatTemplate = None,
@@ -151,10 +163,13 @@ def chat(
     from lastword.terminal import converse
 
     name = model or DEFAULT_MODEL
-    with (
-        _reported(),
-        Generator(
-            name, **_given(precision=precision, threads=threads, chat_template=chat_template)
-        ) as generator,
-    ):
+    settings = _given(
+        runner=runner,
+        device=device,
+        trust_remote_code=trust_remote_code,
+        precision=precision,
+        threads=threads,
+        chat_template=chat_template,
+    )
+    with _reported(), Generator(name, **settings) as generator:
         converse(generator, name)

@@ -13,17 +13,22 @@ Positive = Annotated[int, Meta(ge=1)]
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    runner: Literal["auto", "cpu", "torch"] = "auto"
+    device: Annotated[str, Meta(pattern=r"^(cpu|mps|cuda(:\d+)?)$")] | None = None
+    """For the torch runner. By default, the best one present."""
+    trust_remote_code: bool = False
+    """Run the Python files that come with a model."""
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     """By default, the physical cores that this process may use."""
     max_batch: Annotated[int, Meta(ge=1, le=256)] = 64
     """Sequences that run at once."""
     kv_cache_mib: Positive | None = None
-    """By default, a quarter of the memory. It is taken only as sequences need it."""
+    """By default, a quarter of the memory, taken as needed; or most of what a GPU has free."""
     prefix_cache_tokens: Annotated[int, Meta(ge=0)] = 8192
     """The cache of past prompts grows to this. It also keeps what running sequences have freed."""
     speculation: bool = True
-    precision: Literal["int8", "int4"] = "int8"
-    """For weights that the files hold as floats."""
+    precision: Literal["int8", "int4"] | None = None
+    """On the CPU runner, for weights that the files hold as floats. By default, int8."""
     format: str | None = None
     chat_template: str | None = None
     """A file to use in place of the model's own template."""

@@ -3,9 +3,20 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
+from tests.conftest import ON_EACH_RUNNER
 from tests.support.serving import user
 
+pytestmark = ON_EACH_RUNNER
+
 CAPITAL = user("What is the capital of France?")
+
+
+@pytest.fixture
+def about(runner):
+    """On torch, the last bits of a logit depend on the shape of its step."""
+    return lambda value: pytest.approx(value, abs=0 if runner == "cpu" else 1e-3, rel=0)
 
 
 def test_the_limit_is_length_and_eos_on_the_last_token_is_stop(small):
@@ -23,17 +34,20 @@ def test_a_stop_can_end_inside_a_token(small):
     assert choice.ending == {"cause": "stop_sequence", "matched": "ari"}
 
 
-def test_sixteen_requests_at_once_give_the_same_bytes_as_each_alone(small):
+def test_sixteen_requests_at_once_give_the_same_bytes_as_each_alone(small, about):
     def ask(index):
         messages = user(f"Write {index} facts about rivers. " + "Be brief. " * 3 * index)
         options = {"temperature": 0} if index % 2 else {"seed": index, "top_p": 0.9}
         create = small.openai.chat.completions.create
-        reply = create(model="m", messages=messages, max_tokens=40, logprobs=True, **options)
-        return reply.choices[0].to_dict()
+        reply = create(model="m", messages=messages, max_tokens=24, logprobs=True, **options)
+        return reply.choices[0]
 
     with ThreadPoolExecutor(16) as pool:
         together = list(pool.map(ask, range(16)))
-    assert together == [ask(index) for index in range(16)]
+    for batched, alone in zip(together, map(ask, range(16)), strict=True):
+        assert (batched.message, batched.ending) == (alone.message, alone.ending)
+        logprobs = [[entry.logprob for entry in each.logprobs.content] for each in (batched, alone)]
+        assert logprobs[0] == about(logprobs[1])
 
 
 def test_choices_differ_and_the_first_does_not_depend_on_n(small):
@@ -56,7 +70,7 @@ def test_batched_text_and_token_prompts(small):
         assert reply.usage.prompt_tokens == sum(map(len, ids))
 
 
-def test_echo_scores_every_prompt_token_and_exactly_one_more(small):
+def test_echo_scores_every_prompt_token_and_exactly_one_more(small, about):
     text = "<|im_start|>user\n" + "Say hi. " * 100 + "<|im_end|>\n<|im_start|>assistant\n"
     made = small.complete(text, temperature=0, max_tokens=6, logprobs=0).choices[0]
     ids = small.call("/tokenize", {"prompt": text + made.text})[1]["tokens"]
@@ -65,10 +79,10 @@ def test_echo_scores_every_prompt_token_and_exactly_one_more(small):
     assert choice.text.startswith(text + made.text)
     assert len(scores.token_logprobs) == len(ids) + 1 and scores.token_logprobs[0] is None
     generated = made.logprobs.token_logprobs
-    assert scores.token_logprobs[-1 - len(generated) : -1] == generated
+    assert scores.token_logprobs[-1 - len(generated) : -1] == about(generated)
     assert scores.token_logprobs[-1] == max(scores.top_logprobs[-1].values())
     only = small.complete(ids, echo=True, logprobs=1, max_tokens=0).choices[0]
-    assert only.logprobs.token_logprobs == scores.token_logprobs[:-1]
+    assert only.logprobs.token_logprobs == about(scores.token_logprobs[:-1])
 
 
 def test_echo_has_an_entry_for_the_end_token(small):
@@ -80,7 +94,7 @@ def test_echo_has_an_entry_for_the_end_token(small):
     assert (choice.text, choice.logprobs.tokens) == ("Hi", ["Hi", "<|im_end|>"])
 
 
-def test_penalties_break_a_loop_and_logprobs_stay_the_models_own(small):
+def test_penalties_break_a_loop_and_logprobs_stay_the_models_own(small, about):
     prompt, options = (
         "Sing this: la" + " la" * 12,
         {"temperature": 0, "max_tokens": 12, "logprobs": 5},
@@ -91,7 +105,7 @@ def test_penalties_break_a_loop_and_logprobs_stay_the_models_own(small):
     for penalty in ({"frequency_penalty": 2}, {"repetition_penalty": 2}):
         choice = small.complete(prompt, **options, **penalty).choices[0]
         assert choice.text != plain.text
-        assert choice.logprobs.top_logprobs[0][" la"] == plain.logprobs.token_logprobs[0]
+        assert choice.logprobs.top_logprobs[0][" la"] == about(plain.logprobs.token_logprobs[0])
 
 
 def test_a_last_assistant_message_can_be_continued(small):

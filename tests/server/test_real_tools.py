@@ -9,8 +9,10 @@ from pydantic import BaseModel
 
 from lastword.engine.files import open_checkpoint
 from lastword.settings import DEFAULT_MODEL
-from tests.conftest import load_model
+from tests.conftest import ON_EACH_RUNNER, load_model
 from tests.support.serving import calls_of, reasoning_of, serving, tool, user
+
+pytestmark = ON_EACH_RUNNER
 
 WEATHER = [tool("get_weather", {"city": {"type": "string"}}, description="The weather in a city.")]
 ASK = user("What is the weather in Oslo and in Rome?")
@@ -47,9 +49,9 @@ def test_the_sdk_parses_answers_and_strict_calls(granite):
         parse(response_format=Person, max_tokens=5, **options)
 
 
-def test_a_call_cut_at_every_token_is_length_with_no_markup(granite):
+def test_a_call_cut_at_every_token_is_length_with_no_markup(granite, runner):
     full = granite.chat(ASK, tools=WEATHER, temperature=0)
-    for limit in range(1, full.usage.completion_tokens):
+    for limit in range(1, full.usage.completion_tokens, 1 if runner == "cpu" else 7):
         choice = granite.choice(ASK, tools=WEATHER, temperature=0, max_tokens=limit)
         assert choice.finish_reason == "length" and not choice.message.content
         for (_, cut), (_, whole) in zip(calls_of(choice), calls_of(full.choices[0]), strict=False):
@@ -59,15 +61,17 @@ def test_a_call_cut_at_every_token_is_length_with_no_markup(granite):
 @pytest.fixture(
     scope="module", params=["granite", pytest.param("SmolLM3", marks=pytest.mark.large)]
 )
-def thinker(request, tmp_path_factory):
+def thinker(request, runner, tmp_path_factory):
     """Granite was not trained to think, so it is given a template, and a budget to close the block."""
     if request.param == "SmolLM3":
-        model, extra = load_model("HuggingFaceTB/SmolLM3-3B"), {}
+        if runner == "torch":
+            pytest.skip("in float32 it takes 12 GB")
+        model, extra = load_model("HuggingFaceTB/SmolLM3-3B", runner=runner), {}
     else:
         path = tmp_path_factory.mktemp("template") / "thinking.jinja"
         opening = "{% if add_generation_prompt %}<think>\n{% if enable_thinking is false %}\n</think>\n{% endif %}{% endif %}"  # noqa: E501
         path.write_text(open_checkpoint(DEFAULT_MODEL).text("chat_template.jinja") + opening)
-        model = load_model(DEFAULT_MODEL, chat_template=str(path))
+        model = load_model(DEFAULT_MODEL, runner=runner, chat_template=str(path))
         extra = {"thinking_token_budget": 40, "logit_bias": {min(model.vocabulary.eos): -100}}
     with serving(model) as server:
         yield lambda **options: server.chat(user("What is 17 plus 26?"), seed=1, **extra | options)

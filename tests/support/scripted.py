@@ -14,6 +14,7 @@ from lastword.engine.cpu.logits import HostLogits
 from lastword.engine.cpu.native import kernels_for
 from lastword.engine.local import LocalModel
 from lastword.engine.loop import Engine
+from lastword.engine.runner import Capacity
 from lastword.engine.tokenizer import Tokenizer, _byte_level_table
 from lastword.formats.conversation import Conversations
 from lastword.formats.records import format_named
@@ -55,13 +56,10 @@ class ScriptedRunner:
     It reads a sequence's past from its KV blocks, so a paging fault changes the reply.
     """
 
-    block_size = 4
-    max_rows = 64
-    switch_at = None
-
     def __init__(self, tokenizer, script, *, skip, context, blocks, delay, favourites):
         self.vocabulary_size = len(tokenizer.pieces)
-        self.context, self.block_count, self.delay = context, blocks, delay
+        self.capacity = Capacity(context=context, block_size=4, block_count=blocks, max_rows=64)
+        self.delay = delay
         self.steps = []
         self.failure = None
         self._pieces, self._start = tokenizer.pieces, tokenizer.added[START]
@@ -76,7 +74,7 @@ class ScriptedRunner:
         for piece, logit in favourites.items():
             self._base[ids[as_bytes(piece)]] = logit
         self._cache = {}
-        rows = np.zeros((self.max_rows, len(self._base)), np.float32)
+        rows = np.zeros((self.capacity.max_rows, len(self._base)), np.float32)
         self._logits = HostLogits(kernels_for(instructions.choose()), rows)
 
     def forward(self, segments):
@@ -102,7 +100,8 @@ class ScriptedRunner:
         pass
 
     def _slot(self, segment, position):
-        return segment.blocks[position // self.block_size], position % self.block_size
+        block, offset = divmod(position, self.capacity.block_size)
+        return segment.blocks[block], offset
 
     def _next(self, past):
         reply = past[len(past) - past[::-1].index(self._start) :] if self._start in past else []

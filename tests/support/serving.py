@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, contextmanager
 
 import anthropic
 import openai
+import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
@@ -120,7 +121,9 @@ class Server:
                         choice.ending,
                     )
         streamed = state.current_completion_snapshot
-        assert [_gist(c) for c in streamed.choices] == [_gist(c) for c in whole.choices]
+        for one, other in zip(streamed.choices, whole.choices, strict=True):
+            assert _gist(one) == _gist(other)
+            assert _logprobs(one) == self._close_to(_logprobs(other))
         assert endings == {
             c.index: (c.finish_reason, c.stop_reason, c.ending) for c in whole.choices
         }
@@ -145,8 +148,14 @@ class Server:
                 streamed = [
                     x for part in own if part.logprobs for x in getattr(part.logprobs, field)
                 ]
-                assert streamed == getattr(choice.logprobs, field)
+                assert streamed == self._close_to(getattr(choice.logprobs, field))
         return whole
+
+    def _close_to(self, values):
+        """On torch, a warm cache changes the shape of a step, and so a logit's last bits."""
+        engine = getattr(self.backend, "engine", None)
+        inexact = engine and "torch" in type(engine.runner).__module__
+        return pytest.approx(values, abs=1e-3) if inexact else values
 
     def message(self, messages=HI, *, model="model", max_tokens=999, **options):
         """The same for Messages. A cut call is in the stream, but cannot be in a whole reply."""
@@ -210,8 +219,13 @@ def calls_of(choice):
 
 
 def _gist(choice):
-    entries = [e.to_dict() for e in choice.logprobs.content] if choice.logprobs else []
-    return choice.message.content or "", reasoning_of(choice), calls_of(choice), entries
+    return choice.message.content or "", reasoning_of(choice), calls_of(choice)
+
+
+def _logprobs(choice):
+    entries = choice.logprobs.content if choice.logprobs else []
+    listed = [each for entry in entries for each in (entry, *entry.top_logprobs)]
+    return [value for each in listed for value in (each.token, str(each.bytes), each.logprob)]
 
 
 def _counts(usage):

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 import transformers
 
+from lastword.engine.choosing import choose_runner
 from lastword.engine.files import open_checkpoint
-from lastword.engine.loading import load_runner
 from lastword.engine.runner import Segment
 from lastword.settings import EngineSettings
 
@@ -27,6 +27,9 @@ SHAPE = {
     "eos_token_id": 2,
 }
 TOKENS = np.random.default_rng(0).integers(3, 300, 300).tolist()
+
+
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
 
 def save_tiny(folder, model_type, **config):
@@ -49,17 +52,23 @@ def expected_logits(source, tokens):
 
 
 def our_logits(source, tokens, chunk=256, **settings):
-    runner = load_runner(open_checkpoint(source), EngineSettings(**settings))
-    blocks = array("i", reversed(range(len(tokens) // runner.block_size + 1)))
+    plan = choose_runner(open_checkpoint(source), EngineSettings(**{"runner": "cpu"} | settings))
+    runner = plan.start()
+    blocks = array("i", reversed(range(len(tokens) // runner.capacity.block_size + 1)))
     rows = []
     for start in range(0, len(tokens), chunk):
         part = tokens[start : start + chunk]
         logits = runner.forward(
-            [Segment(part, start, blocks, len(part), len(tokens) > (runner.switch_at or 1e9))]
+            [
+                Segment(
+                    part, start, blocks, len(part), len(tokens) > (runner.capacity.switch_at or 1e9)
+                )
+            ]
         )
-        rows.append(logits.rows[: len(part), : runner.vocabulary_size].copy())
+        made = torch.as_tensor(logits.rows[: len(part), : plan.vocabulary_size])
+        rows.append(made.to("cpu", torch.float32, copy=True))
     runner.close()
-    return torch.from_numpy(np.concatenate(rows))
+    return torch.cat(rows)
 
 
 def mean_kl(expected, actual):

@@ -31,11 +31,12 @@ class Table:
 
 
 class BlockPool:
-    def __init__(self, total: int, size: int, keep: int) -> None:
+    def __init__(self, total: int, size: int, keep: int, *, sharing: bool = True) -> None:
         """While more than `keep` idle blocks are cached, a new block is the oldest of them."""
         self.total = total
         self.size = size
         self._keep = keep
+        self._sharing = sharing
         self._untouched = 0
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -84,7 +85,7 @@ class BlockPool:
 
     def publish(self, table: Table, tokens: Sequence[int], length: int) -> None:
         """Offer the full blocks within the first `length` tokens to other sequences."""
-        while (table.published + 1) * self.size <= length:
+        while self._sharing and (table.published + 1) * self.size <= length:
             key, block = self._next_key(table, tokens), table.blocks[table.published]
             if key not in self._entries:
                 self._entries[key], self._keys[block] = _Entry(block, next(self._serials)), key

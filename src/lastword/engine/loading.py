@@ -1,7 +1,6 @@
 """From a model's name to a model that is ready to answer."""
 
 import hashlib
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +8,11 @@ import tokenizers
 
 from lastword.core.errors import ModelError
 from lastword.core.limits import Limits
-from lastword.engine import machine
-from lastword.engine.cpu import instructions
-from lastword.engine.cpu.architecture import read_architecture
-from lastword.engine.cpu.native import kernels_for
-from lastword.engine.cpu.running import CpuRunner
-from lastword.engine.cpu.weights import Weights
+from lastword.engine.choosing import choose_runner
 from lastword.engine.files import open_checkpoint
 from lastword.engine.files.checkpoint import Checkpoint
 from lastword.engine.local import LocalModel
 from lastword.engine.loop import Engine
-from lastword.engine.runner import Runner
 from lastword.engine.sampling import defaults_from
 from lastword.engine.tokenizer import Tokenizer
 from lastword.formats.conversation import Conversations
@@ -30,7 +23,8 @@ from lastword.settings import EngineSettings
 
 def load(source: str, settings: EngineSettings, limits: Limits) -> LocalModel:
     checkpoint = open_checkpoint(source)
-    size = read_architecture(checkpoint.config).vocabulary_size
+    plan = choose_runner(checkpoint, settings)
+    size = plan.vocabulary_size
     tokenizer = load_tokenizer(checkpoint, size)
     conversations = _conversations(checkpoint, tokenizer, settings)
     generation = checkpoint.settings("generation_config.json")
@@ -39,7 +33,7 @@ def load(source: str, settings: EngineSettings, limits: Limits) -> LocalModel:
         eos.update([listed] if isinstance(listed, int) else listed or ())
     eos = {token for token in eos if 0 <= token < size}
     defaults = defaults_from(generation)
-    engine = Engine(load_runner(checkpoint, settings), settings)
+    engine = Engine(plan.start(), settings)
     capacity = settings.max_batch + limits.waiting_requests
     template = conversations and (conversations.template.source, conversations.format)
     facts = (
@@ -47,23 +41,11 @@ def load(source: str, settings: EngineSettings, limits: Limits) -> LocalModel:
         checkpoint.config,
         generation,
         template,
-        settings.precision,
-        engine.runner.context,
+        plan.name,
+        engine.capacity.context,
     )
     identity = hashlib.sha256(repr(facts).encode()).hexdigest()
     return LocalModel(engine, tokenizer, conversations, eos, defaults, capacity, identity)
-
-
-def load_runner(checkpoint: Checkpoint, settings: EngineSettings) -> Runner:
-    architecture = read_architecture(checkpoint.config)
-    with ThreadPoolExecutor(1) as pool:  # On a first start, compile while downloading and packing.
-        kernels = pool.submit(kernels_for, instructions.choose(settings.instruction_set))
-        weights = Weights(architecture, checkpoint, 4 if settings.precision == "int4" else 8)
-    kv_bytes = settings.kv_cache_mib << 20 if settings.kv_cache_mib else machine.memory() // 4
-    threads = settings.threads or machine.cores()
-    runner = CpuRunner(architecture, weights, kernels.result(), threads, kv_bytes)
-    runner.warm_up(settings.prefix_cache_tokens)
-    return runner
 
 
 def load_tokenizer(checkpoint: Checkpoint, size: int) -> Tokenizer:

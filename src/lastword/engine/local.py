@@ -45,7 +45,7 @@ class LocalModel:
         self.engine = engine
         self.tokenizer = tokenizer
         self.conversations = conversations
-        self.context = engine.runner.context
+        self.context = engine.capacity.context
         spellings = markers_of(conversations.format) if conversations else set()
         markers = {tokenizer.added[s]: s for s in spellings if s in tokenizer.added}
         self.vocabulary = Vocabulary(tokenizer.pieces, eos, tokenizer.special | eos, markers)

@@ -4,10 +4,11 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 from lastword import logs
-from lastword.core.errors import RequestError
+from lastword.core.errors import ModelError, RequestError
 from lastword.core.events import Cause, End, Ending
 from lastword.engine.blocks import BlockPool
 from lastword.engine.drafts import Price
@@ -22,10 +23,16 @@ class Engine:
     def __init__(self, runner: Runner, settings: EngineSettings) -> None:
         self.runner = runner
         self.alive = True
-        self._speculation = settings.speculation
-        keep = settings.prefix_cache_tokens // runner.block_size
-        pool = BlockPool(runner.block_count, runner.block_size, keep)
-        self.scheduler = Scheduler(pool, runner, settings.max_batch, self._start)
+        self.capacity = capacity = runner.capacity
+        self._speculation = settings.speculation and capacity.paged
+        keep = settings.prefix_cache_tokens // capacity.block_size
+        pool = BlockPool(
+            capacity.block_count,
+            capacity.block_size,
+            capacity.block_count if capacity.reserved else keep,
+            sharing=capacity.paged,
+        )
+        self.scheduler = Scheduler(pool, capacity, settings.max_batch, self._start)
         self._price = Price()
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
@@ -73,7 +80,7 @@ class Engine:
         return True
 
     def _start(self, job: Job) -> Sequence:
-        sequence = Sequence(job, job.started, self.runner.context, speculation=self._speculation)
+        sequence = Sequence(job, job.started, self.capacity.context, speculation=self._speculation)
         job.started += 1
         self._advance(sequence, sequence.start)
         return sequence
@@ -94,9 +101,16 @@ class Engine:
 
     def _forward(self, step: list[tuple[Sequence, Segment]]) -> None:
         segments = [segment for _, segment in step]
+        firsts = accumulate((segment.wanted for segment in segments), initial=0)
+        placed = [(*pair, row) for pair, row in zip(step, firsts, strict=False)]
         began = time.perf_counter()
         try:
             logits = self.runner.forward(segments)
+            logits.foresee(
+                draw for sequence, segment, row in placed for draw in sequence.draws(segment, row)
+            )
+        except ModelError:
+            raise
         except Exception:
             logs.exception("a step failed")
             self.scheduler.pool.forget()
@@ -106,10 +120,8 @@ class Engine:
             return
         rows, wanted = sum(len(s.tokens) for s in segments), sum(s.wanted for s in segments)
         self._price.record(time.perf_counter() - began, rows, len(step), reading=wanted < rows)
-        row = 0
-        for sequence, segment in step:
+        for sequence, segment, row in placed:
             self._advance(sequence, sequence.record, segment, logits, row)
-            row += segment.wanted
 
     def _advance(self, sequence: Sequence, action: Callable[..., None], *arguments: Any) -> None:
         """Run something that may end a sequence. Its failure ends that sequence alone."""

@@ -1,9 +1,12 @@
-"""How many cores and how much memory this process may use."""
+"""The cores, memory and devices that this process may use."""
 
+import ctypes
 import os
 from pathlib import Path
 
 import psutil
+
+from lastword.core.errors import ModelError
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -33,3 +36,18 @@ def cores(cgroup: Path = _CGROUP) -> int:
 def memory(cgroup: Path = _CGROUP) -> int:
     limits = [limit for (limit,) in _cgroup_limits("memory.max", cgroup)]
     return int(min([psutil.virtual_memory().total, *limits]))
+
+
+def check_room(source: str, size: int, room: int, advice: str) -> None:
+    if size > 0.9 * room:
+        sizes = f"its weights need {size / 1e9:.3g} GB, and there are {room / 1e9:.3g} GB of memory"
+        raise ModelError(f"{source} does not fit: {sizes}. Try {advice}")
+
+
+def has_cuda_driver() -> bool:
+    """Far quicker than importing torch to ask."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True

@@ -1,9 +1,11 @@
 """What the engine needs from whatever runs the model."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
+
+from lastword.core.errors import ModelError
 
 
 class Segment(NamedTuple):
@@ -37,6 +39,21 @@ class Adjustment(NamedTuple):
     added: Mapping[int, float]
 
 
+class Draw(NamedTuple):
+    """All that the choice of one token depends on."""
+
+    row: int
+    sampler: Sampler
+    key: int = 0
+    adjustment: Adjustment | None = None
+    mask: bytes | None = None
+    """A bit for each token, set if it is allowed."""
+
+
+LOWEST_LOGPROB = -9999.0
+"""Stands for minus infinity, which JSON cannot carry."""
+
+
 class Scores(NamedTuple):
     """Log probabilities as the model gave them, before any adjustment."""
 
@@ -47,45 +64,56 @@ class Scores(NamedTuple):
 class Logits(Protocol):
     """A step's wanted rows, in the order of its segments. Valid until the next step."""
 
-    def draw(
-        self,
-        row: int,
-        sampler: Sampler,
-        key: int,
-        adjustment: Adjustment | None = None,
-        mask: bytes | None = None,
-    ) -> int | None:
-        """A token that depends on these arguments alone, or None if all are ruled out.
+    def foresee(self, draws: Iterable[Draw]) -> None:
+        """Wait for the step to finish. A device makes these likely draws together meanwhile."""
 
-        `mask` has a bit for each token, set if it is allowed.
-        """
+    def draw(self, draw: Draw) -> int | None:
+        """A token, or None if all are ruled out."""
 
     def scores(self, row: int, token: int, top: int) -> Scores: ...
 
 
+@dataclass(frozen=True, kw_only=True)
+class Capacity:
+    context: int
+    """The longest sequence that the model and the cache both allow."""
+    block_size: int
+    block_count: int
+    max_rows: int
+    """The most tokens in one step."""
+    smooth_rows: int = 96
+    """Prompt tokens in a step while other sequences are writing, which bounds their gap."""
+    switch_at: int | None = None
+    """A length past which all of a sequence's positions are encoded another way."""
+    paged: bool = True
+    """The blocks hold all of a sequence's state. If not, none is shared and no token is guessed."""
+    reserved: bool = False
+    """The blocks' memory is already taken, so past prompts may as well fill it."""
+
+
+def blocks_within(budget: int, block_bytes: int) -> int:
+    if budget < block_bytes:
+        raise ModelError(f"the KV cache needs at least {block_bytes} bytes, not {budget}")
+    return budget // block_bytes
+
+
 class Runner(Protocol):
     @property
-    def vocabulary_size(self) -> int: ...
-
-    @property
-    def context(self) -> int:
-        """The longest sequence that the model and the cache both allow."""
-
-    @property
-    def block_size(self) -> int: ...
-
-    @property
-    def block_count(self) -> int: ...
-
-    @property
-    def max_rows(self) -> int:
-        """The most tokens in one step."""
-
-    @property
-    def switch_at(self) -> int | None:
-        """A length past which all of a sequence's positions are encoded another way."""
+    def capacity(self) -> Capacity: ...
 
     def forward(self, segments: Sequence[Segment]) -> Logits:
-        """Run one step. Each layer writes every segment's KV before any segment reads it."""
+        """Run one step. Each layer writes every segment's KV before any segment reads it.
+
+        A `ModelError` means that no later step can succeed.
+        """
 
     def close(self) -> None: ...
+
+
+class Plan(NamedTuple):
+    """A runner that suits a model, before the slow work of starting it."""
+
+    name: str
+    """Two runners of one name give the same replies."""
+    vocabulary_size: int
+    start: Callable[[], Runner]

@@ -4,14 +4,14 @@ import hashlib
 import math
 from array import array
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from lastword.core.errors import ModelError
 from lastword.core.request import Sampling
-from lastword.engine.runner import Adjustment, Logits, Sampler
+from lastword.engine.runner import Adjustment, Draw, Sampler
 
 _FROM_CONFIG = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _POSITION_STRIDE = 0xD1B54A32D192ED03
@@ -63,12 +63,17 @@ class Chooser:
             self._seen.add(token)
             self._repeated.append(token)
 
-    def draw(
-        self, logits: Logits, row: int, banned: Collection[int], attempt: int, mask: bytes | None
-    ) -> int | None:
+    def draw(self, row: int, banned: Collection[int], attempt: int, mask: bytes | None) -> Draw:
         added = self._added | dict.fromkeys(banned, -math.inf) if banned else self._added
         adjustment = None
         if added or self._repeated:
             adjustment = Adjustment(self._repeated, self._repetition, added)
         key = (self._key + attempt * _ATTEMPT_STRIDE) % 2**63
-        return logits.draw(row, self._sampler, key, adjustment, mask)
+        return Draw(row, self._sampler, key, adjustment, mask)
+
+    def first_draws(self, rows: range, banned: Collection[int]) -> Iterator[Draw]:
+        """For the next positions, as far as they are known: a penalty depends on what is drawn."""
+        yield (first := self.draw(rows[0], banned, 0, None))
+        if not (self._presence or self._frequency or self._repetition != 1):
+            for ahead, row in enumerate(rows[1:], 1):
+                yield first._replace(row=row, key=(first.key + ahead * _POSITION_STRIDE) % 2**63)

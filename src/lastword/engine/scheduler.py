@@ -5,25 +5,22 @@ from collections.abc import Callable
 
 from lastword.engine.blocks import BlockPool
 from lastword.engine.job import Job
-from lastword.engine.runner import Runner, Segment
+from lastword.engine.runner import Capacity, Segment
 from lastword.engine.sequence import Sequence
-
-SMOOTH_ROWS = 96
-"""Prompt tokens in a step while other sequences are writing, which bounds the gap that they see."""
 
 
 class Scheduler:
     def __init__(
-        self, pool: BlockPool, runner: Runner, max_batch: int, start: Callable[[Job], Sequence]
+        self, pool: BlockPool, capacity: Capacity, max_batch: int, start: Callable[[Job], Sequence]
     ) -> None:
         """`start` makes a job's next choice. A choice costs nothing until it has a slot."""
-        max_rows, self._switch_at = runner.max_rows, runner.switch_at or runner.context
+        self._switch_at = capacity.switch_at or capacity.context
         self.pool = pool
         self.running: list[Sequence] = []
         self._jobs: deque[Job] = deque()
         self._displaced: deque[Sequence] = deque()
-        self._max_batch = min(max_batch, max_rows)
-        self._max_rows = max_rows
+        self._max_batch = min(max_batch, capacity.max_rows)
+        self._capacity = capacity
         self._start = start
         self._steps = self._starts_left = 0
 
@@ -54,9 +51,9 @@ class Scheduler:
         if self._steps % 2:
             readers.sort(key=lambda sequence: sequence.pending)
         readers.sort(key=lambda sequence: not sequence.replying)  # Forced tokens are not a prompt.
-        spare = self._max_rows - len(writers)
+        spare = self._capacity.max_rows - len(writers)
         if any(sequence.replying for sequence in self.running):
-            spare = min(spare, SMOOTH_ROWS)
+            spare = min(spare, self._capacity.smooth_rows)
         step = []
         for sequence in readers:
             self._adopt(sequence)

@@ -1,5 +1,7 @@
 """One choice inside the engine: its tokens, its blocks, and how logits become its next tokens."""
 
+from collections.abc import Iterable
+
 from lastword.core.errors import RequestError
 from lastword.core.events import Cause, Logprobs, Text, TokenLogprob
 from lastword.core.tokens import TokenTurn
@@ -7,7 +9,7 @@ from lastword.engine.blocks import Table
 from lastword.engine.drafts import Drafter, index_of
 from lastword.engine.guide import Guide
 from lastword.engine.job import Job
-from lastword.engine.runner import Logits, Segment
+from lastword.engine.runner import Draw, Logits, Segment
 from lastword.engine.sampling import Chooser
 
 _MAX_REDRAWS = 64
@@ -80,6 +82,12 @@ class Sequence:
         if not self.scoring_prompt:
             self._begin_reply()
 
+    def draws(self, segment: Segment, first_row: int) -> Iterable[Draw]:
+        """What `record` is likely to ask for."""
+        count = segment.start + len(segment.tokens) - len(self.tokens) + 1
+        end = first_row + segment.wanted
+        return self._chooser.first_draws(range(end - count, end), self._bans()) if count > 0 else ()
+
     def record(self, segment: Segment, logits: Logits, first_row: int) -> None:
         """Take in a step's result: a token for each row, for as long as the guesses were right."""
         end = segment.start + len(segment.tokens)
@@ -126,6 +134,9 @@ class Sequence:
                     return
                 self._accept(self._guide.forced[0])
 
+    def _bans(self) -> set[int]:
+        return set(self._early_bans) if self._turn.count < self.job.request.min_tokens else set()
+
     def _choose(self, logits: Logits, row: int) -> int:
         """Draw freely, and again under a mask only if the guide objects.
 
@@ -134,10 +145,10 @@ class Sequence:
         guide = self._guide
         if guide and guide.forced:
             return guide.forced[0]
-        banned = set(self._early_bans) if self._turn.count < self.job.request.min_tokens else set()
+        banned = self._bans()
         for attempt in range(_MAX_REDRAWS):
             mask = guide.mask() if guide and attempt else None
-            token = self._chooser.draw(logits, row, banned, attempt, mask)
+            token = logits.draw(self._chooser.draw(row, banned, attempt, mask))
             if token is None:
                 break
             if not guide or guide.permits(token):

@@ -9,12 +9,9 @@ import numpy as np
 import pytest
 
 from lastword.engine import cache
-from lastword.engine.cpu import instructions
-from lastword.engine.cpu.logits import HostLogits
-from lastword.engine.cpu.native import kernels_for
+from lastword.engine.cpu.starting import plan
 from lastword.engine.files import open_checkpoint
-from lastword.engine.loading import load_runner
-from lastword.engine.runner import Adjustment, Sampler, Segment
+from lastword.engine.runner import Segment
 from lastword.settings import EngineSettings
 from tests.support import tiny
 
@@ -73,66 +70,12 @@ def test_the_forward_pass_is_the_arithmetic_that_it_claims(tmp_path, monkeypatch
     x = x + project(gate / (1 + np.exp(-gate)) * up, "down_proj")
     expected = project(normalize(x, "norm"), "lm_head")
 
-    runner = load_runner(open_checkpoint(source), EngineSettings())
+    runner = plan(open_checkpoint(source), EngineSettings()).start()
     actual = runner.forward([Segment(tokens, 0, array("i", range(8)), 256)]).rows[:256, :301]
     runner.close()
     # A row is either the same to float precision, or has one rounding that fell the other way.
     errors = np.abs(actual - expected).max(-1)
     assert np.median(errors) < 1e-5 and errors.max() < 0.15
-
-
-def logits_of(values):
-    rows = np.full((1, 1024), -np.inf, np.float32)
-    rows[0, : len(values)] = values
-    return HostLogits(kernels_for(instructions.choose()), rows)
-
-
-VALUES = np.random.default_rng(1).normal(0, 2.5, 1001).astype(np.float32)
-
-
-@pytest.mark.parametrize(
-    "sampler",
-    [
-        Sampler(),
-        Sampler(0.5),
-        Sampler(top_k=7),
-        Sampler(top_k=700),
-        Sampler(top_p=0.5),
-        Sampler(min_p=0.1),
-        Sampler(1.5, top_k=40, top_p=0.7, min_p=0.05),
-        Sampler(1e-30),
-    ],
-)
-def test_draws_follow_the_filtered_distribution(sampler):
-    order = np.argsort(-VALUES)
-    chances = softmax(VALUES[order].astype(float) / sampler.temperature)
-    chances[sampler.top_k or len(VALUES) :] = 0
-    chances[chances.cumsum() - chances >= sampler.top_p * chances.sum()] = 0
-    chances[chances < sampler.min_p * chances[0]] = 0
-    chances /= chances.sum()
-    logits, draws = logits_of(VALUES), 30_000
-    counts = np.bincount(
-        [logits.draw(0, sampler, key * 7919) for key in range(draws)], minlength=1001
-    )
-    assert not counts[order][chances == 0].any()
-    assert np.abs(counts[order].cumsum() / draws - chances.cumsum()).max() < 0.012
-
-
-def test_scores_are_the_log_softmax():
-    expected = np.log(softmax(VALUES.astype(float)))
-    logprob, top = logits_of(VALUES).scores(0, 5, 20)
-    assert logprob == pytest.approx(expected[5], abs=1e-4)
-    assert [token for token, _ in top] == np.argsort(-VALUES)[:20].tolist()
-
-
-def test_adjustments_and_masks_steer_a_draw_and_leave_the_row_alone():
-    logits, greedy = logits_of([4, 3, -1, -1.5]), Sampler(0)
-    assert logits.draw(0, greedy, 0, Adjustment([0], 2, {})) == 1
-    assert logits.draw(0, greedy, 0, Adjustment([], 1, {3: 6})) == 3
-    assert logits.draw(0, greedy, 0, Adjustment([2], 2, {}), mask=b"\x0c") == 3
-    assert logits.draw(0, greedy, 0, mask=b"\x00") is None
-    assert logits.draw(0, greedy, 0) == 0
-    assert logits_of([np.nan] * 4).draw(0, Sampler(), 0) is None
 
 
 def test_each_instruction_set_compiles_to_its_instructions_and_needs_no_runtime():

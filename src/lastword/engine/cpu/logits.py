@@ -1,14 +1,13 @@
 """Logits in host memory, sampled by the kernels."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import NDArray
 
 from lastword.engine.cpu.layout import GROUP
 from lastword.engine.cpu.native import Kernels
-from lastword.engine.runner import Adjustment, Sampler, Scores
-
-_LOWEST = -9999.0
-"""Stands for a log probability of minus infinity, which JSON cannot carry."""
+from lastword.engine.runner import LOWEST_LOGPROB, Adjustment, Draw, Scores
 
 
 class HostLogits:
@@ -22,14 +21,11 @@ class HostLogits:
         self._first, self._copy = rows.ctypes.data, self._work.ctypes.data
         self._scratch = self._work[1].ctypes.data
 
-    def draw(
-        self,
-        row: int,
-        sampler: Sampler,
-        key: int,
-        adjustment: Adjustment | None = None,
-        mask: bytes | None = None,
-    ) -> int | None:
+    def foresee(self, draws: Iterable[Draw]) -> None:
+        """Here a draw costs the same alone."""
+
+    def draw(self, draw: Draw) -> int | None:
+        row, sampler, key, adjustment, mask = draw
         address = self._first + row * self._size * 4
         if adjustment or mask:
             address, self._work[0] = self._copy, self.rows[row]
@@ -56,7 +52,9 @@ class HostLogits:
             self._first + row * self._size * 4, self._size, top, self._scratch
         )
         best = self._work[1, :top].view(np.int32).tolist()
-        logprob, *others = np.clip(self.rows[row, [token, *best]] - whole, _LOWEST, 0).tolist()
+        logprob, *others = np.clip(
+            self.rows[row, [token, *best]] - whole, LOWEST_LOGPROB, 0
+        ).tolist()
         return Scores(logprob, sorted(zip(best, others, strict=True), key=lambda p: (-p[1], p[0])))
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from lastword.core.errors import ModelError
 from lastword.engine.cpu import layout
 from lastword.engine.cpu.architecture import Architecture, padded
 from lastword.engine.cpu.layout import BLOCK, LINE, QUERIES
@@ -18,7 +17,7 @@ from lastword.engine.cpu.program import Buffers, Program
 from lastword.engine.cpu.rope import Rope
 from lastword.engine.cpu.threads import Team
 from lastword.engine.cpu.weights import Weights, advise_huge_pages
-from lastword.engine.runner import Segment
+from lastword.engine.runner import Capacity, Segment, blocks_within
 
 MAX_ROWS = 256
 _WARM_BYTES = 192 << 20
@@ -48,9 +47,6 @@ class _Angles:
 class CpuRunner:
     """Implements `Runner`."""
 
-    block_size = BLOCK
-    max_rows = MAX_ROWS
-
     def __init__(
         self, model: Architecture, weights: Weights, kernels: Kernels, threads: int, kv_bytes: int
     ) -> None:
@@ -60,20 +56,22 @@ class CpuRunner:
         head = padded(model.head_size)
         layer_bytes = model.kv_heads * layout.head_bytes(head)
         block_bytes = len(model.layers) * layer_bytes
-        self.vocabulary_size = model.vocabulary_size
-        self.block_count = kv_bytes // block_bytes
-        self.context = min(model.context, self.block_count * BLOCK)
-        if not self.block_count:
-            raise ModelError(f"the KV cache needs at least {block_bytes} bytes, not {kv_bytes}")
+        block_count = blocks_within(kv_bytes, block_bytes)
 
-        self._cache = self._allocate(np.uint8, self.block_count, block_bytes)
+        self._cache = self._allocate(np.uint8, block_count, block_bytes)
         self._hidden = self._allocate(np.float32, MAX_ROWS, padded(model.hidden_size))
         ropes = {layer.rope for layer in model.layers if layer.rope}
         self._angles = {
             rope: _Angles(rope, self._allocate(np.float32, MAX_ROWS, 2, head // 2))
             for rope in ropes
         }
-        self.switch_at = next((rope.switch_at for rope in ropes), None)
+        self.capacity = Capacity(
+            context=min(model.context, block_count * BLOCK),
+            block_size=BLOCK,
+            block_count=block_count,
+            max_rows=MAX_ROWS,
+            switch_at=next((rope.switch_at for rope in ropes), None),
+        )
         self._rows = self._allocate(np.int64, 3, MAX_ROWS)
         self._bundles = self._allocate(np.int64, 2 * MAX_ROWS * model.heads)
         logits = self._allocate(np.float32, MAX_ROWS, padded(model.vocabulary_size))

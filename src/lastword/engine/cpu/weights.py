@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from lastword.core.errors import ModelError
 from lastword.engine import cache, machine
 from lastword.engine.cpu.architecture import Architecture
 from lastword.engine.cpu.layout import LINE
@@ -32,7 +31,9 @@ class Weights:
     def __init__(self, model: Architecture, checkpoint: Checkpoint, bits: int = 8) -> None:
         recipe = Recipe(model, checkpoint, bits)
         pieces = list(recipe.pieces())
-        _check_room(checkpoint.source, sum(piece.size for piece in pieces), bits)
+        advice = "--precision int4 or a smaller model" if bits == 8 else "a smaller model"
+        packed = sum(piece.size for piece in pieces)
+        machine.check_room(checkpoint.source, packed, machine.memory(), advice)
         pieces.append(recipe.embedding())
         size = sum(piece.size for piece in pieces)
         path = cache.derived(
@@ -53,15 +54,6 @@ class Weights:
             offset += piece.size
         table = self.memory[size - pieces[-1].size :].view(checkpoint.dtype(EMBEDDING))
         self.embedding: Array = table.reshape(model.vocabulary_size, model.hidden_size)
-
-
-def _check_room(source: str, size: int, bits: int) -> None:
-    if size > 0.9 * (memory := machine.memory()):
-        advice = "--precision int4 or a smaller model" if bits == 8 else "a smaller model"
-        sizes = (
-            f"its weights need {size / 1e9:.3g} GB, and there are {memory / 1e9:.3g} GB of memory"
-        )
-        raise ModelError(f"{source} does not fit: {sizes}. Try {advice}")
 
 
 def _write(pieces: list[Piece], path: Path) -> None:

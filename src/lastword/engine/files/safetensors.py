@@ -88,16 +88,22 @@ class FolderCheckpoint:
         check_shape(name, array.shape, shape)
         return _Floats(array)
 
+    def fetch_code(self) -> None:
+        if self._remote:
+            hub.download(self.source, ["*.py"], revision=self.folder.name)
+
+    def fetch_weights(self) -> list[Path]:
+        listed = self.settings(_INDEX).get("weight_map", {}).values()
+        names = sorted(set(listed)) or ["model.safetensors"]
+        if self._remote and not all((self.folder / name).exists() for name in names):
+            hub.download(self.source, names, revision=self.folder.name)
+        return [self.folder / name for name in names]
+
     @cached_property
     def _places(self) -> dict[str, tuple[Path, str]]:
         """Each tensor's file and key. The text model of a multimodal one has a prefix."""
-        names = sorted(set(self.settings(_INDEX).get("weight_map", {}).values())) or [
-            "model.safetensors"
-        ]
-        if self._remote and not all((self.folder / name).exists() for name in names):
-            hub.download(self.source, names, revision=self.folder.name)
         places: dict[str, tuple[Path, str]] = {}
-        for path in (self.folder / name for name in names):
+        for path in self.fetch_weights():
             try:
                 with safe_open(path, "numpy") as file:
                     keys = file.keys()

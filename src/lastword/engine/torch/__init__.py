@@ -1,0 +1,1 @@
+"""The torch runner: transformers' own model definitions, on any device."""

@@ -1,0 +1,121 @@
+"""The paged runner on CUDA. A step is padded to one of a few sizes, and each size has a graph."""
+
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from lastword.engine.runner import Segment
+from lastword.engine.torch.attention import BLOCK, Tile
+from lastword.engine.torch.cuda.attention import PROGRAMS, KernelPaging, tile_size
+from lastword.engine.torch.cuda.fusing import compiled_layers, join_projections
+from lastword.engine.torch.model import Model
+from lastword.engine.torch.paged import PagedRunner, lay_out
+from lastword.engine.torch.survey import Shape
+
+_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 512, 768, 1024, 1536, 2048)
+_GRAPHED_LOGITS = 256
+"""Only a prompt that is being scored wants more rows of logits."""
+
+
+def _aligned(count: int) -> int:
+    """Compiled kernels assume that their inputs start at a multiple of 16 bytes."""
+    return count + -count % 4
+
+
+class CudaRunner(PagedRunner):
+    """All that a step needs is one list of numbers, and one copy to the device."""
+
+    def __init__(
+        self, model: Model, shapes: Mapping[Any, Shape], kv_bytes: int, max_batch: int
+    ) -> None:
+        super().__init__(model, shapes, kv_bytes, max_batch)
+        self._sequences = max(max_batch, 2)
+        self._group = max(shape.heads // shape.kv_heads for shape in shapes.values())
+        tables = self._sequences * (self.capacity.context // BLOCK + 1)
+        self._numbers = torch.zeros(9 * _SIZES[-1] + tables, dtype=torch.int32, device=model.device)
+        self._arrivals = torch.zeros(PROGRAMS, dtype=torch.int32, device=model.device)
+        self._sections = {size: self._sections_of(size) for size in _SIZES}
+
+    def _sections_of(self, size: int) -> list[int]:
+        """Room for tokens, positions, slots, wanted rows and tiles. The tables follow."""
+        tiles = min(size, self._sequences + 1 + size // tile_size(size, self._group))
+        return [*[_aligned(size)] * 4, 4 * tiles]
+
+    def _run(self, segments: Sequence[Segment]) -> torch.Tensor:
+        size, wanted = self._send(segments)
+        return self._compute(size, wanted)
+
+    def _send(self, segments: Sequence[Segment], least: int = 0) -> tuple[int, int]:
+        """Returns the step's padded size, and how many rows of logits it wants."""
+        far = any(segment.far for segment in segments)
+        count = sum(len(segment.tokens) for segment in segments)
+        size = _SIZES[bisect_left(_SIZES, max(count + far, least))]
+        rows = lay_out(segments, stride := tile_size(size, self._group))
+        self._pad(rows, size, far=far)
+        for row in range(count, size, stride):
+            rows.tiles.append(Tile(row, min(stride, size - row), -min(stride, size - row), 0))
+        numbers: list[int] = []
+        lists = *rows[:4], list(chain.from_iterable(rows.tiles))
+        for section, room in zip(lists, self._sections[size], strict=True):
+            numbers += section
+            numbers += [0] * (room - len(section))
+        data = np.concatenate([np.array(numbers, np.int32), np.frombuffer(rows.tables, np.int32)])
+        self._numbers[: len(data)].copy_(torch.from_numpy(data), non_blocking=True)
+        return size, len(rows.wanted)
+
+    def _compute(self, size: int, wanted: int) -> torch.Tensor:
+        sections = self._sections[size]
+        *lists, tiles, tables = self._numbers.tensor_split(np.cumsum(sections).tolist())
+        tokens, positions, slots, rows = (each[:size] for each in lists)
+        paging = KernelPaging(slots, tables, tiles.view(-1, 4), self._arrivals, self._group)
+        state = {"use_cache": False, "paging": paging}
+        return self._model.run(tokens, positions.long(), rows[:wanted], **state)[0]
+
+
+class GraphRunner(CudaRunner):
+    """Raises for a model whose pass waits for the device, which a graph cannot record."""
+
+    def __init__(
+        self, model: Model, shapes: Mapping[Any, Shape], kv_bytes: int, max_batch: int
+    ) -> None:
+        join_projections(model.module)
+        super().__init__(model, shapes, kv_bytes, max_batch)
+        with ExitStack() as undo:
+            undo.callback(super().close)
+            self._record(1, torch.cuda.graph_pool_handle())  # So as to fail before compiling.
+            undo.enter_context(compiled_layers(model.module))
+            pool = torch.cuda.graph_pool_handle()
+            # One row is compiled as a case of its own, and all other sizes together.
+            with torch._dynamo.config.patch(recompile_limit=256):
+                self._graphs = {size: self._record(size, pool) for size in (1, *_SIZES[:0:-1])}
+            self._undo = undo.pop_all()
+
+    def _record(self, size: int, pool: Any) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
+        self._send([], size)
+        self._compute(size, wanted := min(size, _GRAPHED_LOGITS))
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                logits = self._compute(size, wanted)
+            finally:
+                graph.capture_end()
+        return graph, logits
+
+    def _run(self, segments: Sequence[Segment]) -> torch.Tensor:
+        size, wanted = self._send(segments)
+        if wanted > _GRAPHED_LOGITS:
+            return self._compute(size, wanted)
+        graph, logits = self._graphs[size]
+        graph.replay()
+        return logits[:wanted]
+
+    def close(self) -> None:
+        self._graphs.clear()
+        self._undo.close()
