@@ -16,7 +16,7 @@ CAPITAL = user("What is the capital of France?")
 @pytest.fixture
 def about(runner):
     """On torch, the last bits of a logit depend on the shape of its step."""
-    return lambda value: pytest.approx(value, abs=0 if runner == "cpu" else 1e-3, rel=0)
+    return lambda value: value if runner == "cpu" else pytest.approx(value, abs=1e-3)
 
 
 def test_the_limit_is_length_and_eos_on_the_last_token_is_stop(small):

@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
+from tests.support.serving import hosted
+
 
 def spans(text, pattern="mango"):
     return [
@@ -32,13 +34,9 @@ class DetectorServer:
     async def listening(self):
         app = web.Application()
         app.router.add_route("*", "/{path:.*}", self._answer)
-        runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
-        await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=self.tls).start()
-        self.port = runner.addresses[0][1]
-        self.url = f"http://127.0.0.1:{self.port}"
-        yield self
-        await runner.cleanup()
+        async with hosted(app, self.tls) as self.url:
+            self.port = int(self.url.rpartition(":")[2])
+            yield self
 
     async def _answer(self, request):
         if request.path.endswith("/health"):

@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
+from tests.support.serving import hosted
+
 
 def sse(*events):
     return b"".join(
@@ -82,13 +84,9 @@ class Scripted:
     async def listening(self):
         app = web.Application()
         app.router.add_route("*", "/{path:.*}", self._answer)
-        runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
-        await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        self.port = runner.addresses[0][1]
-        self.url = f"http://127.0.0.1:{self.port}/v1"
-        yield self
-        await runner.cleanup()
+        async with hosted(app) as url:
+            self.url, self.port = f"{url}/v1", int(url.rpartition(":")[2])
+            yield self
 
     @property
     def body(self):

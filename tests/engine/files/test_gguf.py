@@ -108,8 +108,11 @@ def write(folder, name="llama", kind=Type.Q8_0, split=0, config=None, **fields):
     ],
 )
 def test_a_file_gives_the_logits_of_the_weights_that_it_holds(tmp_path, name, kind, options):
-    actual = tiny.our_logits(write(tmp_path, name, kind, **options), tiny.TOKENS)
-    assert tiny.relative_error(tiny.expected_logits(tmp_path, tiny.TOKENS), actual) < 0.04
+    source = write(tmp_path, name, kind, **options)
+    expected = tiny.expected_logits(tmp_path, tiny.TOKENS)
+    assert tiny.relative_error(expected, tiny.our_logits(source, tiny.TOKENS)) < 0.04
+    on_torch = tiny.our_logits(source, tiny.TOKENS, runner="torch", device="cpu")
+    assert tiny.relative_error(expected, on_torch) < 1e-4
 
 
 @pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_0, Type.Q4_K])

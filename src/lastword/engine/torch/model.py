@@ -59,7 +59,7 @@ class Blueprint:
     def _read_config(self, trusted: bool) -> Any:
         checkpoint = self._checkpoint
         if not isinstance(checkpoint, FolderCheckpoint):
-            return transformers.AutoConfig.for_model(**checkpoint.config)
+            return transformers.AutoConfig.for_model(**checkpoint.config | {"pad_token_id": None})
         if trusted:
             checkpoint.fetch_code()
         elif "auto_map" in checkpoint.config and (

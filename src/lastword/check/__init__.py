@@ -1,0 +1,1 @@
+"""`lastword check`: probes of how another server ends its replies."""

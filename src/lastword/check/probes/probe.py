@@ -1,0 +1,69 @@
+"""What a probe is, and the steps that many share."""
+
+import re
+from collections.abc import Awaitable, Callable
+from enum import StrEnum
+from typing import NamedTuple
+
+from lastword.check.replies import Choice, Finish, Reply
+from lastword.check.subject import Subject
+from lastword.check.verdicts import Skip, require
+
+Test = Callable[[Subject], Awaitable[None]]
+
+
+class Rule(StrEnum):
+    CONTRACT = "contract"
+    """What the API's own reference promises."""
+    STRICT = "strict"
+    """What lastword promises beyond that."""
+
+
+class Probe(NamedTuple):
+    name: str
+    rule: Rule
+    claim: str
+    needs: set[str]
+    """Of `Api.offers`."""
+    test: Test
+
+
+class Probes(list[Probe]):
+    def add(self, rule: Rule, *needs: str) -> Callable[[Test], Test]:
+        """The function's name is the probe's, and its docstring is the claim."""
+
+        def register(test: Test) -> Test:
+            self.append(
+                Probe(test.__name__.replace("_", "-"), rule, test.__doc__ or "", {*needs}, test)
+            )
+            return test
+
+        return register
+
+
+def tokens_of(reply: Reply) -> int:
+    if reply.tokens is None:
+        raise Skip("the server does not count tokens")
+    return reply.tokens
+
+
+def half_of(reply: Reply) -> int:
+    """A limit that cuts this reply."""
+    count = reply.tokens or len(reply.text.split())
+    if count < 4:
+        raise Skip("the model's reply is too short to cut")
+    return count // 2
+
+
+def require_finish(subject: Subject, choice: Choice, finish: Finish) -> None:
+    words = [word for word, meaning in subject.api.meanings.items() if meaning is finish]
+    actual = choice.reasons[-1] if choice.reasons else None
+    require(choice.finish is finish, "the finish reason", words[0] if words else finish, actual)
+
+
+def piece_of(text: str, pattern: str, after: int = 1) -> tuple[int, str]:
+    """The first match that starts at or past `after` and occurs nowhere before, and its place."""
+    for match in re.finditer(f"(?=({pattern}))", text):
+        if match.start() >= after and text.find(match[1]) == match.start():
+            return match.start(), match[1]
+    raise Skip("the model's reply has no text that suits this probe")
