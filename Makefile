@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test test-large lint benchmark
+.PHONY: serve test test-large test-clients lint benchmark
 
 serve: .venv/installed
 	$(BIN)/lastword serve $(ARGS)
@@ -11,6 +11,9 @@ test: lint
 
 test-large: .venv/installed-dev
 	$(BIN)/pytest -m large $(ARGS)
+
+test-clients: .venv/installed-clients
+	$(BIN)/pytest -m clients $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -33,3 +36,7 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps trl==1.21.0
 	touch $@ .venv/installed
+
+.venv/installed-clients: .venv/installed-dev
+	$(BIN)/pip install --quiet --editable '.[dev,clients]'
+	touch $@

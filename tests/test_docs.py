@@ -20,6 +20,7 @@ def examples(language):
     return [
         pytest.param(code, id=page.name)
         for page in PAGES
+        if page.name != "clients.md"  # Those need more packages, and test_clients.py runs them.
         for code in pattern.findall(page.read_text())
     ]
 
@@ -39,7 +40,7 @@ def test_a_config_example_is_accepted(text):
 def test_links_lead_somewhere():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            text = (page.parent / (path or page.name)).read_text()
+            text = (page.parent / (path or page.name)).read_text(errors="replace")
             headings = [
                 heading.lower().replace(" ", "-") for heading in re.findall(r"^#+ (.*)", text, re.M)
             ]

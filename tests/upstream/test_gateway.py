@@ -46,7 +46,7 @@ def test_the_upstream_gets_its_own_key_and_unknown_fields_but_no_stops(gateway, 
     )
 
 
-def test_stops_are_forwarded_where_that_is_safe_or_asked_for(gateway):
+def test_stops_are_forwarded_only_where_that_is_needed_or_asked_for(gateway):
     server = gateway(chat_reply("a"), forward_stops=True)
     server.choice(stop="x")
     assert server.upstream.body["stop"] == ["x"]
@@ -54,6 +54,8 @@ def test_stops_are_forwarded_where_that_is_safe_or_asked_for(gateway):
         [{"choices": [{"text": "a x b x"}]}, {"choices": [{"text": "", "finish_reason": "stop"}]}]
     )
     assert server.complete("a x", stop="x", echo=True).choices[0].text == "a x b "
+    assert "stop" not in server.upstream.body
+    server.complete([1, 2], stop="x", echo=True)
     assert server.upstream.body["stop"] == ["x"]
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from aiohttp import web
 
 from lastword.core.errors import RequestError
+from lastword.server import page
 
 _OPEN_PATHS = ("/health", "/ready")
 
@@ -47,7 +48,7 @@ class Access:
                 origin and origin.partition("://")[2] != http.host
             ):
                 raise RequestError("without an API key, only local callers are served", status=403)
-        if not self._digests:
+        if not self._digests or http.path in page.FILES:
             return given[0] if given else ""
         for digest in given:
             if any(hmac.compare_digest(digest, known) for known in self._digests):

@@ -20,7 +20,7 @@ from lastword.protocols import chat, completions, messages, orchestrator, respon
 from lastword.protocols.codec import Codec
 from lastword.protocols.detections import with_detectors
 from lastword.protocols.messages.reading import read as read_messages
-from lastword.server import exchange
+from lastword.server import exchange, page
 from lastword.server.access import Access
 from lastword.server.caching import cached
 from lastword.server.config import Config, Retention
@@ -189,6 +189,7 @@ def make_app(
             web.post("/detokenize", tokens.detokenize),
             web.get("/tokenizer_info", tokens.info),
             *DetectionRoutes(routes.catalog, models, routes.passed_headers).routes(),
+            *page.routes(),
             web.get("/health", routes.health),
             web.get("/ready", routes.ready),
         ]

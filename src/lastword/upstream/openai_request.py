@@ -33,13 +33,10 @@ def body(request: Request, settings: UpstreamSettings) -> Json:
             fields["messages"] = list(map(_with_whole_calls, fields["messages"], request.messages))
     else:
         fields = _translated(request)
-    # A Chat upstream may stop inside reasoning, and need not name the match. An upstream that took
-    # a stop out unnamed would also leave no way to include it.
-    if (
-        request.text_stops
-        and (request.prompts or settings.forward_stops)
-        and not request.include_stop
-    ):
+    # An upstream may stop inside reasoning, lose the text that it held back, and need not name the
+    # match. But only it knows where the echo of a prompt of token ids ends.
+    blind = request.echo and not all(isinstance(prompt, str) for prompt in request.prompts)
+    if request.text_stops and (blind or settings.forward_stops) and not request.include_stop:
         fields["stop"] = request.text_stops
     return fields
 
