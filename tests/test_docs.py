@@ -2,7 +2,6 @@
 
 import re
 import tomllib
-from pathlib import Path
 
 import pytest
 
@@ -10,24 +9,18 @@ from lastword.protocols.codec import checked
 from lastword.server.app import make_app
 from lastword.server.config import Config
 from lastword.server.models import Models
-
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+from tests.support.manual import PAGES, blocks, run_python
 
 
 def examples(language):
-    pattern = re.compile(rf"```{language}\n(.*?)```", re.DOTALL)
-    return [
-        pytest.param(code, id=page.name)
-        for page in PAGES
-        if page.name != "clients.md"  # Those need more packages, and test_clients.py runs them.
-        for code in pattern.findall(page.read_text())
-    ]
+    """Those in clients.md need more packages, and test_clients.py runs them."""
+    pages = [page for page in PAGES if page.name != "clients.md"]
+    return [pytest.param(code, id=page.name) for page in pages for code in blocks(language, page)]
 
 
 @pytest.mark.parametrize("code", examples("python"))
 def test_a_python_example_runs(code, granite, capsys):
-    exec(code.replace("http://127.0.0.1:8000", granite.url), {"__name__": "example"})
+    run_python(code, granite.url)
     assert bool(capsys.readouterr().out) == ("print(" in code)
 
 

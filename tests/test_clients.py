@@ -1,0 +1,141 @@
+"""Other people's clients, unpatched, on the default model. Each is imported where it is used."""
+
+import asyncio
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from pydantic import BaseModel
+
+from tests.support.manual import ROOT, blocks, run_python
+
+pytestmark = pytest.mark.clients
+RECIPES = ROOT / "docs/clients.md"
+WEATHER = "What is the weather in Oslo?"
+
+
+class Person(BaseModel):
+    name: str
+    age: int
+
+
+def get_weather(city: str) -> str:
+    """The weather in a city."""
+    return f"{city} has 14 degrees"
+
+
+@pytest.fixture(autouse=True)
+def no_telemetry(monkeypatch):
+    for name in (
+        "OPENAI_AGENTS_DISABLE_TRACING",
+        "HF_HUB_DISABLE_TELEMETRY",
+        "HF_DATASETS_OFFLINE",
+    ):
+        monkeypatch.setenv(name, "1")
+    monkeypatch.setenv("LANGSMITH_TRACING", "false")
+
+
+@pytest.mark.parametrize("code", blocks("python", RECIPES))
+def test_a_recipe_runs(code, granite, capsys):
+    run_python(code, granite.url)
+    assert capsys.readouterr().out.strip()
+
+
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+def test_langchain(granite, api):
+    from langchain_anthropic import ChatAnthropic
+    from langchain_core.exceptions import ContextOverflowError
+    from langchain_core.tools import tool
+    from langchain_openai import ChatOpenAI
+
+    options = {"model": "any", "api_key": "dummy", "temperature": 0, "max_tokens": 100}
+    model = (
+        ChatAnthropic(base_url=granite.url, **options)
+        if api == "messages"
+        else ChatOpenAI(
+            base_url=f"{granite.url}/v1", use_responses_api=api == "responses", **options
+        )
+    )
+    assert (
+        "".join(chunk.text for chunk in model.stream("Say hello."))
+        == model.invoke("Say hello.").text
+    )
+    structured = model.with_structured_output(Person, method="json_schema")
+    assert structured.invoke("Ada is 36.") == Person(name="Ada", age=36)
+    bound = model.bind_tools([weather := tool(get_weather)])
+    first, *rest = bound.stream(WEATHER)
+    (call,) = (called := sum(rest, first)).tool_calls
+    assert "14" in bound.invoke([WEATHER, called, weather.invoke(call)]).text
+    with pytest.raises(ContextOverflowError):
+        model.invoke("word " * 40_000)
+
+
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+def test_pydantic_ai(granite, api):
+    from pydantic_ai import Agent
+    from pydantic_ai.models.anthropic import AnthropicModel
+    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+    from pydantic_ai.providers.anthropic import AnthropicProvider
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    if api == "messages":
+        model = AnthropicModel(
+            "any", provider=AnthropicProvider(base_url=granite.url, api_key="dummy")
+        )
+    else:
+        kind = OpenAIChatModel if api == "chat" else OpenAIResponsesModel
+        model = kind("any", provider=OpenAIProvider(base_url=f"{granite.url}/v1", api_key="dummy"))
+    settings = {"model_settings": {"extra_body": {"temperature": 0}, "max_tokens": 100}}
+
+    async def run():
+        recorded = await Agent(model, output_type=Person, **settings).run("Ada is 36. Record her.")
+        assert recorded.output == Person(name="Ada", age=36)
+        async with Agent(model, tools=[get_weather], **settings).run_stream(WEATHER) as stream:
+            assert "14" in await stream.get_output()
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_the_agents_sdk(granite, api):
+    import agents
+    from openai import AsyncOpenAI
+
+    kind = agents.OpenAIChatCompletionsModel if api == "chat" else agents.OpenAIResponsesModel
+    model = kind("any", AsyncOpenAI(base_url=f"{granite.url}/v1", api_key="dummy"))
+
+    def agent(limit=100, **options):
+        settings = agents.ModelSettings(temperature=0, max_tokens=limit)
+        return agents.Agent("helper", model=model, model_settings=settings, **options)
+
+    async def run():
+        tools = [agents.function_tool(get_weather)]
+        streamed = agents.Runner.run_streamed(agent(tools=tools), WEATHER)
+        names = [getattr(event, "name", None) async for event in streamed.stream_events()]
+        assert "tool_output" in names and "14" in streamed.final_output
+        recorded = await agents.Runner.run(agent(output_type=Person), "Ada is 36.")
+        assert recorded.final_output == Person(name="Ada", age=36)
+        if api == "responses":
+            with pytest.raises(agents.ModelBehaviorError):
+                await agents.Runner.run(agent(14, tools=tools), WEATHER)
+
+    asyncio.run(run())
+
+
+def test_lm_eval_scores_and_generates(granite, tmp_path):
+    (command,) = (code for code in blocks("sh", RECIPES) if code.startswith("lm_eval"))
+    command = re.sub(r"http://[\d.:]+", granite.url, command.strip())
+    own = {"HF_DATASETS_CACHE": str(tmp_path / "data"), "HF_HUB_OFFLINE": "1"}
+    subprocess.run(
+        f"{sys.executable} -m {command} --output_path {tmp_path}",
+        shell=True,
+        check=True,
+        cwd=ROOT,
+        env=os.environ | own,
+    )
+    results = json.loads(next(tmp_path.rglob("results*.json")).read_text())["results"]
+    assert results["capitals_choose"]["acc,none"] == 1
+    assert results["capitals_write"]["exact_match,none"] == 1
