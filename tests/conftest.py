@@ -1,3 +1,5 @@
+import shutil
+import subprocess
 from contextlib import ExitStack
 from functools import cache
 
@@ -9,7 +11,7 @@ from lastword.engine.loading import load
 from lastword.settings import DEFAULT_MODEL, EngineSettings
 from tests.support.detectors import DetectorServer
 from tests.support.scripted import scripted
-from tests.support.serving import in_thread, serving
+from tests.support.serving import eventually, in_thread, serving
 from tests.support.upstreams import Scripted
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -92,3 +94,27 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LASTWORD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def redis(tmp_path_factory):
+    if not shutil.which("redis-server"):
+        pytest.skip("redis-server is not installed")
+    path = tmp_path_factory.mktemp("r") / "socket"
+    command = ["redis-server", "--port", "0", "--unixsocket", path, "--save", ""]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        eventually(path.exists)
+        process.config = {"redis": f"unix://{path}"}
+        yield process
+        process.kill()
+
+
+@pytest.fixture
+def certificate(tmp_path):
+    """The paths of a self-signed certificate for 127.0.0.1, and of its key."""
+    if not shutil.which("openssl"):
+        pytest.skip("openssl makes the certificate")
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*make.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
+    return cert, key

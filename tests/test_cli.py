@@ -1,3 +1,4 @@
+import re
 import time
 
 import psutil
@@ -26,7 +27,7 @@ def test_a_model_that_cannot_load_is_one_clear_line(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
     outcome = run("serve", str(tmp_path), "--port", "0")
     assert outcome.returncode == 1
-    assert outcome.stderr.startswith("lastword: model_type 'bert' is not supported")
+    assert re.fullmatch(r"lastword: .*not a causal language model.*\n", outcome.stderr)
 
 
 def test_chat_answers_and_says_how_each_reply_ended():

@@ -6,6 +6,7 @@ import tomllib
 import pytest
 
 from lastword.protocols.codec import checked
+from lastword.server.access import Access
 from lastword.server.app import make_app
 from lastword.server.config import Config
 from lastword.server.models import Models
@@ -27,7 +28,7 @@ def test_a_python_example_runs(code, granite, capsys):
 @pytest.mark.parametrize("text", examples("toml"))
 def test_a_config_example_is_accepted(text):
     config = checked(tomllib.loads(text), Config)
-    assert make_app(Models.configured(config), config).router.routes()
+    assert make_app(Models.configured(config), config, Access([])).router.routes()
 
 
 def test_links_lead_somewhere():

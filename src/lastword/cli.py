@@ -1,6 +1,5 @@
 """The `lastword` command."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
@@ -10,7 +9,6 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from lastword import logs
 from lastword.core.errors import LastwordError
 from lastword.core.events import Json
 from lastword.settings import DEFAULT_MODEL
@@ -84,6 +82,17 @@ def serve(
         list[str] | None, _option("api-key", "A key that callers must give. Repeat it for several.")
     ] = None,
     no_auth: Annotated[bool, _option("no-auth", "Serve beyond loopback without a key.")] = False,
+    allow_origin: Annotated[
+        list[str] | None,
+        _option("allow-origin", "A web origin that may call. Repeat it for several."),
+    ] = None,
+    tls_cert: Annotated[str | None, _option("tls-cert", "Serve HTTPS with this PEM file.")] = None,
+    tls_key: Annotated[str | None, _option("tls-key", "The certificate's key.")] = None,
+    workers: Annotated[
+        int | None, _option("workers", "Gateway processes on the port.", "1")
+    ] = None,
+    redis: Annotated[str | None, _option("redis", "A Redis URL for the stores.")] = None,
+    log_format: Annotated[str | None, _option("log-format", "text or json.", "text")] = None,
     cache: Annotated[bool, _option("cache", "Answer a repeated request from a cache.")] = False,
     format_: Annotated[
         str | None, _option("format", "The model's output format.", "detected")
@@ -110,10 +119,6 @@ def serve(
     from lastword.server import config as configs
     from lastword.server.running import run
 
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s"))
-    logs.LOGGER.addHandler(handler)
-    logs.LOGGER.setLevel(logging.INFO)
     engine = _given(
         runner=runner,
         device=device,
@@ -126,8 +131,17 @@ def serve(
         speculation=speculation and speculation is Switch.ON,
         instruction_set=instruction_set,
     )
+    flags = _given(
+        host=host,
+        port=port,
+        allowed_origins=allow_origin or None,
+        tls=_given(cert_path=tls_cert, key_path=tls_key) or None,
+        workers=workers,
+        redis=redis,
+        log_format=log_format,
+    )
     with _reported():
-        table = (configs.read_file(config) if config else {}) | _given(host=host, port=port)
+        table = overlay(configs.read_file(config) if config else {}, flags)
         if orchestrator_config:
             from lastword.server.orchestrator_config import read_orchestrator_file
 

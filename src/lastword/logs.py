@@ -1,8 +1,10 @@
 """Log lines, as `event key=value ...` on the standard `lastword` logger. They hold no user text."""
 
 import logging
+import os
 import sys
 import traceback
+from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -38,3 +40,25 @@ def exception(event: str, **fields: Any) -> None:
     kind, _, trace = sys.exc_info()
     places = [f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(trace)]
     _log(logging.ERROR, event, {**fields, "error": kind and kind.__name__, "at": places[-6:]})
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        head = {
+            "time": datetime.fromtimestamp(record.created, UTC),
+            "level": record.levelname.lower(),
+            "event": getattr(record, "event", record.msg),
+        }
+        fields = {k: v for k, v in getattr(record, "fields", {}).items() if v is not None}
+        return msgspec.json.encode(head | fields).decode()
+
+
+def to_stderr(*, as_json: bool) -> None:
+    """For the server. A program that uses the library sets up its own logging."""
+    handler = logging.StreamHandler()
+    readable = logging.Formatter("%(asctime)s %(levelname)-7s %(message)s")
+    handler.setFormatter(_JsonFormatter() if as_json else readable)
+    LOGGER.handlers = [handler]
+    LOGGER.setLevel(logging.INFO)
+    if as_json or not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -2,12 +2,17 @@
 
 import asyncio
 import ssl
+from weakref import WeakSet
 
 import aiohttp
 
 from lastword.core.errors import LastwordError
 from lastword.core.events import Json
 from lastword.settings import Tls
+
+
+class Closed(aiohttp.ClientError):
+    """This side ended the exchange, as it shut down."""
 
 
 class Client:
@@ -19,6 +24,7 @@ class Client:
         )
         self._tls = _context(tls) if tls else True
         self._session: aiohttp.ClientSession | None = None
+        self._responses: WeakSet[aiohttp.ClientResponse] = WeakSet()
 
     async def send(
         self, url: str, headers: dict[str, str], data: bytes | None
@@ -30,11 +36,20 @@ class Client:
             self._session = aiohttp.ClientSession(
                 connector=connector, timeout=self._timeout, cookie_jar=jar
             )
-        send = self._session.post if data else self._session.get
         try:
-            return await send(url, data=data, headers=headers, allow_redirects=False)
+            return await self._send(self._session, url, headers, data)
         except aiohttp.ServerDisconnectedError:  # It had closed an idle connection.
-            return await send(url, data=data, headers=headers, allow_redirects=False)
+            return await self._send(self._session, url, headers, data)
+
+    async def _send(
+        self, session: aiohttp.ClientSession, url: str, headers: dict[str, str], data: bytes | None
+    ) -> aiohttp.ClientResponse:
+        if session.closed:
+            raise Closed
+        send = session.post if data else session.get
+        response = await send(url, data=data, headers=headers, allow_redirects=False)
+        self._responses.add(response)
+        return response
 
     async def health(self, root: str) -> Json:
         try:
@@ -50,6 +65,8 @@ class Client:
         return {"status": "UNHEALTHY" if status >= 500 else "UNKNOWN", "code": status}
 
     async def close(self) -> None:
+        for response in self._responses:
+            response.content.set_exception(Closed())
         if self._session:
             await self._session.close()
 

@@ -1,9 +1,7 @@
 """The orchestrator's routes: its shapes, without the ways in which its streams lose data."""
 
 import json
-import shutil
 import ssl
-import subprocess
 
 import pytest
 from aiohttp import web
@@ -240,11 +238,10 @@ def test_errors_have_its_codes(orchestrating):
     assert server.frames(CHAT, ask("nope"))[0]["code"] == 404
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
-def test_its_config_file_with_mutual_tls_and_passed_headers(tmp_path, upstream, detector):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*make.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
+def test_its_config_file_with_mutual_tls_and_passed_headers(
+    tmp_path, upstream, detector, certificate
+):
+    cert, key = certificate
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=cert)
     context.load_cert_chain(cert, key)
     context.verify_mode = ssl.CERT_REQUIRED

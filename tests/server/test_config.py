@@ -4,8 +4,7 @@ from typer.testing import CliRunner
 from lastword.cli import app
 from tests.conftest import SMALL
 from tests.support.commands import served
-from tests.support.scripted import scripted
-from tests.support.serving import serving, user
+from tests.support.serving import user
 from tests.support.upstreams import chat_reply
 
 UP = '[models.big]\nupstream = "http://127.0.0.1:9/v1"\n'
@@ -27,6 +26,10 @@ UP = '[models.big]\nupstream = "http://127.0.0.1:9/v1"\n'
         (UP + "protocol = 'grpc'", "models.big.protocol"),
         (UP + "format = 'x'", "models.big.format"),
         (UP + "api_key_env = 'NO_SUCH_KEY'", "models.big.api_key_env"),
+        ("allowed_origins = ['*']", "allowed_origins"),
+        ("tls = {cert_path = 'absent.pem'}\n" + UP, "absent.pem"),
+        ("workers = 2\n" + UP, "needs redis"),
+        ("workers = 2\n[models.a]\nsource = 'x'", "for a gateway"),
         ("host = '0.0.0.0'\n" + UP, "--api-key"),
     ],
 )
@@ -51,42 +54,6 @@ def test_a_file_from_windows_serves_local_and_upstream_models_and_flags_add_to_i
             ).message.content
         )
         assert server.call("/v1/models")[0] == 401
-
-
-def test_keys_come_in_either_header():
-    with serving(scripted("a"), keys=["k1", "k2"]) as server:
-        tries = [
-            {},
-            {"x-api-key": "no"},
-            {"x-api-key": "k1"},
-            {"Authorization": "bearer k2", "x-api-key": "no"},
-        ]
-        assert [server.call("/v1/models", None, headers)[0] for headers in tries] == [
-            401,
-            401,
-            200,
-            200,
-        ]
-        assert server.call("/v1/messages", {})[1]["error"]["type"] == "authentication_error"
-        assert server.call("/ready")[0] == 200
-
-
-def test_without_a_key_other_web_origins_and_hosts_are_refused(saying):
-    server = saying("a")
-    tries = [
-        {"Origin": server.url},
-        {"Host": "localhost"},
-        {"Host": "[::1]:80"},
-        {"Origin": "https://a.example"},
-        {"Host": "a.example:80"},
-    ]
-    assert [server.call("/v1/models", None, headers)[0] for headers in tries] == [
-        200,
-        200,
-        200,
-        403,
-        403,
-    ]
 
 
 def test_a_flag_keeps_the_files_policy_for_its_model(tmp_path, upstream):

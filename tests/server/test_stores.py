@@ -1,8 +1,6 @@
 """The response cache and stored responses, in memory and in a real Redis."""
 
 import asyncio
-import shutil
-import subprocess
 import time
 
 import pytest
@@ -14,19 +12,6 @@ from tests.support.upstreams import chat_reply, delta
 
 CHAT, RESPONSES = "/v1/chat/completions", "/v1/responses"
 OTHER = {"Authorization": "Bearer other"}
-
-
-@pytest.fixture
-def redis(tmp_path_factory):
-    if not shutil.which("redis-server"):
-        pytest.skip("redis-server is not installed")
-    path = tmp_path_factory.mktemp("r") / "socket"
-    command = ["redis-server", "--port", "0", "--unixsocket", path, "--save", ""]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        eventually(path.exists)
-        process.config = {"redis": f"unix://{path}"}
-        yield process
-        process.kill()
 
 
 @pytest.fixture(params=["memory", "redis"])

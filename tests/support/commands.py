@@ -25,7 +25,9 @@ def served(*arguments, **environment):
     ) as process:
         try:
             found = next(
-                filter(None, (re.search(r"url=(\S+)/v1", line) for line in process.stderr))
+                filter(
+                    None, (re.search(r"url\W+(\w+://[^\s\"]+)/v1", line) for line in process.stderr)
+                )
             )
             server = Server(found[1])
             server.process = process

@@ -6,6 +6,7 @@ import threading
 import time
 import urllib.error
 import urllib.request
+from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 
 import anthropic
@@ -15,13 +16,15 @@ from aiohttp import web
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
+from prometheus_client.parser import text_string_to_metric_families
 from pydantic import TypeAdapter
 
 from lastword.protocols.codec import checked
+from lastword.server.access import Access
 from lastword.server.app import make_app
 from lastword.server.config import Config
+from lastword.server.listening import listening
 from lastword.server.models import Models
-from lastword.server.running import listening
 from lastword.settings import Policy
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -34,6 +37,13 @@ def user(text):
 def tool(name, properties=None, **more):
     schema = {"type": "object", "properties": properties or {}, "required": list(properties or ())}
     return {"type": "function", "function": {"name": name, "parameters": schema, **more}}
+
+
+def parse_metrics(text):
+    samples = (each for family in text_string_to_metric_families(text) for each in family.samples)
+    return Counter(
+        {(s.name.removeprefix("lastword_"), *s.labels.values()): s.value for s in samples}
+    )
 
 
 def eventually(condition, seconds=5):
@@ -69,16 +79,17 @@ async def hosted(app, tls=None):
 
 
 @contextmanager
-def serving(backend=None, keys=(), policy=None, **config):
+def serving(backend=None, keys=(), policy=None, no_auth=False, **config):
     """Serves a backend, some by name, or else the config's own models."""
-    config = checked(config, Config)
+    config = checked(config | {"port": 0}, Config)
     backends = backend if isinstance(backend, dict) else {"model": backend}
     models = (
         Models(backends, dict.fromkeys(backends, checked(policy or {}, Policy)))
         if backend
         else Models.configured(config)
     )
-    with in_thread(listening(make_app(models, config, keys), models, "127.0.0.1", 0)) as url:
+    app = make_app(models, config, Access(keys, config.allowed_origins, no_auth=no_auth))
+    with in_thread(listening(app, models, config)) as url:
         server = Server(url, backend)
         server.models = models
         with server.openai, server.anthropic:
@@ -103,6 +114,11 @@ class Server:
     def call(self, path, body=None, headers=None, method=None):
         with self.open(path, body, headers, method) as response:
             return response.status, json.load(response)
+
+    def metrics(self, headers=None):
+        """Each value, by the metric's short name and then its labels' values."""
+        with self.open("/metrics", None, headers) as response:
+            return parse_metrics(response.read().decode())
 
     def frames(self, path, body):
         """The data of each server-sent event."""

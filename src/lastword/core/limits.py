@@ -15,6 +15,8 @@ _Size = Annotated[int, Meta(ge=1)]
 
 class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     body_bytes: _Size = 32 << 20
+    body_values: _Size = 4_000_000
+    body_depth: _Size = 200
     stops: _Size = 64
     stop_length: _Size = 1024
     n: _Size = 128
@@ -23,6 +25,9 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     schema_bytes: _Size = 1 << 20
     schema_depth: _Size = 64
     waiting_requests: _Size = 1024
+    open_requests: _Size = 4096
+    request_memory_bytes: _Size = 1 << 30
+    client_seconds: Annotated[float, Meta(gt=0)] = 75
     upstream_event_bytes: _Size = 16 << 20
 
     def check(self, request: Request) -> None:
@@ -37,7 +42,7 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         if request.constraint:
             self._check_schema(request.constraint.param, request.constraint.source)
         if request.template_arguments:
-            _within_depth("chat_template_kwargs", request.template_arguments, self.schema_depth)
+            within_depth("chat_template_kwargs", request.template_arguments, self.schema_depth)
         for tool in request.tools:
             if not TOOL_NAME.fullmatch(tool.name):
                 message = "a tool's name needs 1 to 128 letters, digits or characters of _-.:/"
@@ -51,7 +56,7 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def _check_schema(self, param: str, schema: Any) -> None:
         _within(param, len(msgspec.json.encode(schema)), self.schema_bytes, "bytes")
-        _within_depth(param, schema, self.schema_depth)
+        within_depth(param, schema, self.schema_depth)
 
 
 def _within(param: str, size: int, limit: int, unit: str) -> None:
@@ -59,7 +64,7 @@ def _within(param: str, size: int, limit: int, unit: str) -> None:
         raise RequestError(f"{param} has {size} {unit}; the limit is {limit}", param)
 
 
-def _within_depth(param: str, value: Any, limit: int) -> None:
+def within_depth(param: str, value: Any, limit: int) -> None:
     level, depth = [value], 0
     while level := [item for item in level if isinstance(item, dict | list)]:
         depth += 1

@@ -49,6 +49,10 @@ class BlockPool:
     def in_use(self) -> int:
         return len(self._users)
 
+    def counts(self) -> dict[str, int]:
+        used, cached = self.in_use, len(self._idle)
+        return {"used": used, "cached": cached, "free": self.total - used - cached}
+
     def grow(self, table: Table, length: int) -> bool:
         """Give a table room for `length` tokens, or return False and change nothing."""
         needed = -(-length // self.size) - len(table.blocks)

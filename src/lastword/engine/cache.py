@@ -2,12 +2,20 @@
 
 import hashlib
 import os
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
+import xxhash
 from filelock import FileLock
 
+from lastword import logs
 from lastword.core.errors import ModelError
+
+_CHECKSUM = ".lastword-xxh3"
+"""A file beside each, whose time is that of its last use."""
+_UNUSED_SECONDS = 30 * 24 * 3600
 
 
 def folder() -> Path:
@@ -15,25 +23,27 @@ def folder() -> Path:
     return Path(os.environ.get("LASTWORD_CACHE_DIR") or home / "lastword")
 
 
-def derived(
-    name: str, inputs: object, build: Callable[[Path], None], sound: Callable[[Path], bool]
-) -> Path:
-    """The file made from `inputs`, built now unless a sound one is there.
+def derived(name: str, inputs: object, build: Callable[[Path], None]) -> Path:
+    """The file made from `inputs`, built now unless one is there that matches its checksum.
 
     It is built under another name and then renamed, so a reader never sees half of it.
     """
     path = folder() / f"{name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:20]}"
-    partial = path.with_name(f"{path.name}.partial")
+    partial, checksum = (path.with_name(path.name + end) for end in (".partial", _CHECKSUM))
     try:
-        if path.exists() and sound(path):
+        if _is_sound(path, checksum):
+            with suppress(OSError):  # A read-only folder serves as well.
+                checksum.touch()
             return path
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{path}.lock"):
-            if not (path.exists() and sound(path)):
+            if not _is_sound(path, checksum):
+                logs.info("building a cache file", path=str(path), damaged=path.exists() or None)
+                path.unlink(missing_ok=True)
+                _remove_unused()
                 try:
                     build(partial)
-                    with partial.open("rb") as written:
-                        os.fsync(written.fileno())
+                    checksum.write_bytes(_checksum_of(partial))
                     partial.replace(path)
                 finally:
                     partial.unlink(missing_ok=True)
@@ -43,3 +53,20 @@ def derived(
             " Set LASTWORD_CACHE_DIR to a writable folder with room."
         ) from error
     return path
+
+
+def _checksum_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).digest()
+
+
+def _is_sound(path: Path, checksum: Path) -> bool:
+    return path.exists() and checksum.exists() and checksum.read_bytes() == _checksum_of(path)
+
+
+def _remove_unused() -> None:
+    for checksum in folder().glob(f"*{_CHECKSUM}"):
+        with suppress(OSError):
+            if time.time() - checksum.stat().st_mtime > _UNUSED_SECONDS:
+                checksum.with_suffix("").unlink(missing_ok=True)
+                checksum.unlink()

@@ -53,6 +53,11 @@ class Engine:
         with self._lock:
             self._open.discard(job)
 
+    def requests(self) -> dict[str, int]:
+        running = {sequence.job for sequence in list(self.scheduler.running)}
+        with self._lock:
+            return {"running": len(running), "waiting": len(self._open - running)}
+
     def close(self) -> None:
         """Stop after the current step. Whatever is unfinished ends with an error."""
         self._inbox.put(None)

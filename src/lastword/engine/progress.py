@@ -10,7 +10,10 @@ def track(items: Sequence[Item], title: str, size: Callable[[Item], int]) -> Ite
     from rich.console import Console
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True), redirect_stdout=False) as progress:
+    console = Console(stderr=True)
+    with Progress(
+        console=console, redirect_stdout=False, disable=not console.is_terminal
+    ) as progress:
         task = progress.add_task(title, total=sum(map(size, items)))
         for item in items:
             yield item

@@ -1,8 +1,9 @@
-"""Who may ask, and who is asking."""
+"""Who may ask, from which web pages, and who is asking."""
 
 import hashlib
 import hmac
 import ipaddress
+import re
 from collections.abc import Sequence
 
 from aiohttp import web
@@ -13,11 +14,15 @@ from lastword.server import page
 _OPEN_PATHS = ("/health", "/ready")
 
 
-def is_loopback(host: str | None) -> bool:
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+        return ipaddress.ip_address("127.0.0.1" if host.lower() == "localhost" else host)
     except ValueError:
-        return False
+        return None
+
+
+def is_loopback(host: str) -> bool:
+    return (address := _address(host)) is not None and address.is_loopback
 
 
 def _digest(key: str) -> str:
@@ -25,32 +30,58 @@ def _digest(key: str) -> str:
 
 
 class Access:
-    def __init__(self, keys: Sequence[str], *, local_only: bool) -> None:
-        """`local_only` keeps web pages from using a keyless server through their visitor's browser."""
+    def __init__(
+        self, keys: Sequence[str], origins: Sequence[str] = (), *, no_auth: bool = False
+    ) -> None:
         self._digests = [_digest(key) for key in keys]
-        self._local_only = local_only and not keys
+        self._origins = {origin.rstrip("/").lower() for origin in origins}
+        self._no_auth = no_auth
 
     def caller(self, http: web.Request) -> str:
         """A digest of the caller's key. Raises if the request may not be served."""
+        if http.path in _OPEN_PATHS:
+            return ""
         scheme, _, token = http.headers.get("Authorization", "").partition(" ")
         bearer = token.strip() if scheme.lower() == "bearer" else ""
         given = [_digest(key) for key in (http.headers.get("x-api-key"), bearer) if key]
-        if http.path in _OPEN_PATHS:
-            return ""
-        if self._local_only:
-            origin = http.headers.get("Origin")
-            host = (
-                http.host.rpartition(":")[0]
-                if http.host[-1:].isdigit() and ":" in http.host
-                else http.host
-            )
-            if not is_loopback(host.strip("[]")) or (
-                origin and origin.partition("://")[2] != http.host
-            ):
-                raise RequestError("without an API key, only local callers are served", status=403)
-        if not self._digests or http.path in page.FILES:
+        if not self._digests:
+            self._check_source(http)
             return given[0] if given else ""
         for digest in given:
             if any(hmac.compare_digest(digest, known) for known in self._digests):
                 return digest
+        if http.path in page.FILES:
+            return ""
         raise RequestError("the API key is missing or wrong", status=401, code="invalid_api_key")
+
+    def _check_source(self, http: web.Request) -> None:
+        """Keeps a web page from using a keyless server through its visitor's browser."""
+        host = re.sub(r":\d+$", "", http.host).strip("[]")
+        if not (self._no_auth or is_loopback(host)):
+            raise RequestError("without an API key, only local callers are served", status=403)
+        origin = http.headers.get("Origin", "")
+        # Anyone can point a name at this server, so only an address proves the page to be ours.
+        ours = origin.partition("://")[2] == http.host and _address(host)
+        if origin and not ours and origin not in self._origins:
+            message = "without an API key, a web page needs its origin in --allow-origin"
+            raise RequestError(message, status=403)
+
+    def is_preflight(self, http: web.Request) -> bool:
+        return http.method == "OPTIONS" and http.headers.get("Origin") in self._origins
+
+    def cors_headers(self, http: web.Request) -> dict[str, str]:
+        if (origin := http.headers.get("Origin", "")) not in self._origins:
+            return {}
+        headers = {
+            "Access-Control-Allow-Origin": origin,
+            "Access-Control-Expose-Headers": "x-request-id, request-id, retry-after",
+            "Vary": "Origin",
+        }
+        if http.method == "OPTIONS":
+            asked = http.headers.get("Access-Control-Request-Headers", "")
+            headers["Access-Control-Allow-Headers"] = ", ".join(
+                re.findall(r"[A-Za-z0-9_-]+", asked)
+            )
+            headers["Access-Control-Allow-Methods"] = "GET, POST, DELETE"
+            headers["Access-Control-Max-Age"] = "600"
+        return headers

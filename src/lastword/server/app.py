@@ -1,197 +1,67 @@
-"""The routes."""
+"""The application: what happens around every route."""
 
 import secrets
-import time
-from collections.abc import Awaitable, Callable, Sequence
-from datetime import UTC, datetime
-from functools import partial
-from importlib.metadata import version
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
-from msgspec.structs import replace
 
-from lastword.backend import Backend
-from lastword.core.events import Json
-from lastword.core.request import Request
-from lastword.guard.catalog import Catalog
-from lastword.guard.guarded import guard
-from lastword.journal import journaled
-from lastword.protocols import chat, completions, messages, orchestrator, responses
-from lastword.protocols.codec import Codec
-from lastword.protocols.detections import with_detectors
-from lastword.protocols.messages.reading import read as read_messages
-from lastword.server import exchange, page
+from lastword import logs
+from lastword.protocols import chat, messages, orchestrator
+from lastword.server import metrics
 from lastword.server.access import Access
-from lastword.server.caching import cached
-from lastword.server.config import Config, Retention
-from lastword.server.detection import DetectionRoutes, require_type
-from lastword.server.exchange import CALLER, json_response, read_json
-from lastword.server.history import History
+from lastword.server.admission import TICKET, Admission
+from lastword.server.config import Config
+from lastword.server.exchange import CALLER, REQUEST_ID, as_request_error, json_response
 from lastword.server.models import Models
-from lastword.server.stores import MemoryStore, RedisStore, Store
-from lastword.server.tokens import TokenRoutes
+from lastword.server.routes import Routes
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-_CODECS = {
-    "/v1/chat/completions": chat.CODEC,
-    "/v1/completions": completions.CODEC,
-    "/v1/messages": messages.CODEC,
-    "/v1/responses": responses.CODEC,
-    "/api/v2/chat/completions-detection": orchestrator.CHAT,
-    "/api/v2/text/completions-detection": orchestrator.COMPLETIONS,
-}
-_PROTOCOL_HEADERS = ("anthropic-version", "anthropic-beta")
-_FORWARDED_TOKEN = "x-forwarded-access-token"
 
-
-def _headers(http: web.Request, names: Sequence[str]) -> dict[str, str]:
-    return {
-        name.lower(): ",".join(http.headers.getall(name)) for name in names if name in http.headers
-    }
-
-
-class _Routes:
-    def __init__(self, models: Models, config: Config) -> None:
-        def store(retention: Retention) -> Store:
-            if config.redis:
-                return RedisStore(config.redis, retention.seconds, retention.mib << 20)
-            return MemoryStore(retention.seconds, retention.mib << 20)
-
-        self._models = models
-        self._config = config
-        self.catalog = Catalog(config.detectors)
-        for name, policy in models.policies.items():
-            self.catalog.check_policy(policy, f"models.{name}.detectors")
-        self._cache = store(config.cache) if config.cache else None
-        self._history = History(store(config.responses))
-        self._version = version("lastword")
-        self._started = int(time.time())
-
-    async def close(self, _: web.Application) -> None:
-        for store in filter(None, (self._cache, self._history.store)):
-            await store.close()
-        await self.catalog.close()
-
-    def passed_headers(self, http: web.Request) -> dict[str, str]:
-        passed = _headers(http, self._config.passthrough_headers)
-        if self._config.rewrite_forwarded_access_header and _FORWARDED_TOKEN in passed:
-            passed["authorization"] = f"Bearer {passed.pop(_FORWARDED_TOKEN)}"
-        return passed
-
-    async def _address(self, http: web.Request, request: Request) -> tuple[Request, Backend]:
-        """The request as its backend gets it, and that backend within its guard."""
-        self._config.limits.check(request)
-        policy = self._models.policies[self._models.entry(request.model)]
-        name, backend = await self._models.find(request.model)
-        origin = replace(
-            request.origin,
-            headers=_headers(http, _PROTOCOL_HEADERS),
-            passed=self.passed_headers(http),
-        )
-        request = replace(with_detectors(request), model=name, caller=http[CALLER], origin=origin)
-        return request, guard(backend, self.catalog, policy, request)
-
-    async def generate(self, codec: Codec, http: web.Request) -> web.StreamResponse:
-        if http.path.startswith("/api/"):
-            require_type(http, "application/json")
-        body, stored = await read_json(http), codec is responses.CODEC
-        if stored:
-            body = await self._history.expand(body, http[CALLER])
-        request, backend = await self._address(http, codec.read(body))
-        stream = cached(self._cache, backend, request) if self._cache else backend.generate(request)
-        if stored:
-            stream = self._history.recorded(request, stream)
-        return await exchange.respond(http, codec, request, journaled(request, stream))
-
-    async def count_tokens(self, http: web.Request) -> web.Response:
-        request, backend = await self._address(
-            http, read_messages(await read_json(http), counting=True)
-        )
-        return json_response({"input_tokens": await backend.count_tokens(request)})
-
-    async def get_response(self, http: web.Request) -> web.Response:
-        return json_response(await self._history.get(http.match_info["id"], http[CALLER]))
-
-    async def delete_response(self, http: web.Request) -> web.Response:
-        return json_response(await self._history.delete(http.match_info["id"], http[CALLER]))
-
-    def _card(self, name: str, backend: Backend | None) -> Json:
-        """One object that both OpenAI's and Anthropic's clients can read."""
-        context = getattr(backend, "context", None)
-        return {
-            "id": name,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "lastword",
-            "max_model_len": context,
-            "type": "model",
-            "display_name": name,
-            "created_at": datetime.fromtimestamp(self._started, UTC),
-            "lifecycle": "active",
-            "max_input_tokens": context,
-        }
-
-    async def list_models(self, _: web.Request) -> web.Response:
-        cards = [self._card(*pair) for pair in (await self._models.listed()).items()]
-        return json_response({"object": "list", "data": cards, "has_more": False})
-
-    async def show_model(self, http: web.Request) -> web.Response:
-        return json_response(self._card(*await self._models.find(http.match_info["name"])))
-
-    async def health(self, _: web.Request) -> web.Response:
-        return json_response({"status": "alive", "lastword": self._version})
-
-    async def ready(self, _: web.Request) -> web.Response:
-        ready = self._models.ready
-        return json_response({"status": "ready" if ready else "not ready"}, 200 if ready else 503)
-
-
-def _error_response(http: web.Request, failure: Exception) -> web.Response:
-    error = exchange.as_request_error(failure)
-    headers = exchange.id_headers(secrets.token_hex(12))
-    if error.retry_after:
-        headers["Retry-After"] = error.retry_after
-    if http.path.startswith("/api/"):
-        body = orchestrator.error_body(error)
-        return json_response(body, body["code"], headers)
-    anthropic = http.path.startswith("/v1/messages")
-    return json_response(
-        (messages if anthropic else chat).CODEC.error(error), error.status, headers
-    )
-
-
-def make_app(
-    models: Models, config: Config, keys: Sequence[str] = (), *, no_auth: bool = False
-) -> web.Application:
-    routes, tokens = _Routes(models, config), TokenRoutes(models)
-    access = Access(keys, local_only=not no_auth)
+def make_app(models: Models, config: Config, access: Access) -> web.Application:
+    routes, admission = Routes(models, config), Admission(config.limits)
 
     @web.middleware
     async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
+            if access.is_preflight(request):
+                return web.Response(status=204)
             request[CALLER] = access.caller(request)
-            return await handler(request)
+            if request.method != "POST":  # So that probes and metrics answer under any load.
+                return await handler(request)
+            with admission.ticket(request) as request[TICKET], metrics.OPEN.track_inprogress():
+                response = await handler(request)
+                await response.prepare(request)  # The ticket lasts until a slow reader has it all.
+                await response.write_eof()
+                return response
+        except ConnectionError:
+            return web.Response(status=499)  # Nobody is left to read it.
         except Exception as failure:
             return _error_response(request, failure)
 
-    app = web.Application(client_max_size=config.limits.body_bytes, middlewares=[admit])
+    async def add_headers(http: web.Request, response: web.StreamResponse) -> None:
+        request_id = http.get(REQUEST_ID) or secrets.token_hex(12)
+        ids = {"x-request-id": request_id, "request-id": request_id}
+        response.headers.update(ids | access.cors_headers(http))
+
+    app = web.Application(middlewares=[admit])
+    app.on_response_prepare.append(add_headers)
     app.on_cleanup.append(routes.close)
-    app.add_routes(
-        [
-            *(web.post(path, partial(routes.generate, codec)) for path, codec in _CODECS.items()),
-            web.post("/v1/messages/count_tokens", routes.count_tokens),
-            web.get("/v1/responses/{id}", routes.get_response),
-            web.delete("/v1/responses/{id}", routes.delete_response),
-            web.get("/v1/models", routes.list_models),
-            web.get("/v1/models/{name:.+}", routes.show_model),
-            web.post("/tokenize", tokens.tokenize),
-            web.post("/detokenize", tokens.detokenize),
-            web.get("/tokenizer_info", tokens.info),
-            *DetectionRoutes(routes.catalog, models, routes.passed_headers).routes(),
-            *page.routes(),
-            web.get("/health", routes.health),
-            web.get("/ready", routes.ready),
-        ]
-    )
+    app.add_routes(routes.table())
     return app
+
+
+def _error_response(http: web.Request, failure: Exception) -> web.Response:
+    error = as_request_error(failure)
+    resource = http.match_info.route.resource
+    route = resource.canonical if resource else "unknown"  # The path itself is a caller's text.
+    metrics.ERRORS.labels(route, error.status).inc()
+    if REQUEST_ID not in http:  # Or else the journal has logged it.
+        http[REQUEST_ID] = secrets.token_hex(12)
+        logs.info("request refused", id=http[REQUEST_ID], route=route, status=error.status)
+    headers = {"Retry-After": error.retry_after} if error.retry_after else {}
+    if http.path.startswith("/api/"):
+        body = orchestrator.error_body(error)
+        return json_response(body, body["code"], headers)
+    codec = messages.CODEC if http.path.startswith("/v1/messages") else chat.CODEC
+    return json_response(codec.error(error), error.status, headers)

@@ -12,6 +12,7 @@ from lastword.core.errors import RequestError
 from lastword.core.events import Content, End, Ending, Event, Usage
 from lastword.core.fold import Result
 from lastword.core.request import Request
+from lastword.server import metrics
 from lastword.server.stores import Store
 
 
@@ -46,6 +47,7 @@ async def cached(store: Store, backend: Backend, request: Request) -> Stream:
         hit = await store.get(key)
     except RequestError:
         hit = None
+    metrics.LOOKUPS.labels("hit" if hit else "miss").inc()
     if hit:
         yield msgspec.json.decode(hit, type=_Entry).events()
         return

@@ -2,7 +2,7 @@
 
 import tomllib
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -27,11 +27,22 @@ class Retention(Struct, frozen=True, forbid_unknown_fields=True):
     mib: Positive = 64
 
 
+class Certificate(Struct, frozen=True, forbid_unknown_fields=True):
+    cert_path: str
+    key_path: str | None = None
+    """If the key is not in the certificate's file."""
+
+
 class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8000
     api_keys_env: str | None = None
     """The variable that holds the callers' keys, separated by commas."""
+    allowed_origins: tuple[Annotated[str, Meta(pattern=r"^[\w-]+://[^/*\s]+/?$")], ...] = ()
+    tls: Certificate | None = None
+    workers: Annotated[int, Meta(ge=1, le=256)] = 1
+    drain_seconds: Annotated[float, Meta(ge=0)] = 10
+    log_format: Literal["text", "json"] = "text"
     redis: Annotated[str, Meta(pattern=r"^(rediss?|unix)://")] | None = None
     limits: Limits = Limits()
     cache: Retention | None = None

@@ -2,25 +2,26 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Annotated, Any, Literal
 
 from aiohttp import web
-from aiohttp.http_exceptions import LineTooLong
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
 from lastword.core.errors import RequestError
-from lastword.core.events import Json
+from lastword.core.events import Detection, Json
 from lastword.guard.catalog import Catalog
 from lastword.guard.checks import Checks
 from lastword.guard.chunkers import Sentences
 from lastword.guard.detector import Context
 from lastword.guard.watch import Flag, Watch
 from lastword.protocols import chat, orchestrator
-from lastword.protocols.codec import convert, decode_body, encode
-from lastword.server.exchange import as_request_error, json_response, read_json
+from lastword.protocols.codec import convert, encode
+from lastword.server import metrics
+from lastword.server.admission import TICKET
+from lastword.server.exchange import as_request_error, json_response
 from lastword.server.models import Models
 
 Words = Annotated[str, Meta(min_length=1)]
@@ -100,7 +101,7 @@ class DetectionRoutes:
 
     async def _detect(self, shape: type[_Body], kind: str, http: web.Request) -> web.Response:
         require_type(http, "application/json")
-        fields = asdict(convert(await read_json(http), shape))
+        fields = asdict(convert(await http[TICKET].json(), shape))
         if "messages" in fields:
             fields["tools"] = fields["tools"] or []
             for message in chat.read({"messages": fields["messages"]}).messages:
@@ -115,7 +116,7 @@ class DetectionRoutes:
             await checks.settle()
         finally:
             checks.cancel()
-        return json_response({"detections": [flag.detection for flag in watch.take_all()]})
+        return json_response({"detections": _counted(flag.detection for flag in watch.take_all())})
 
     async def _stream(self, http: web.Request) -> web.StreamResponse:
         require_type(http, "application/x-ndjson")
@@ -123,14 +124,16 @@ class DetectionRoutes:
         await response.prepare(http)
         frames = _Frames()
         try:
-            while data := await _line(http):
+            while data := await http[TICKET].line():
                 if not data.strip():
                     continue
-                line = convert(decode_body(data), _Line)
+                line = convert(http[TICKET].decode(data), _Line)
                 if not frames.checks:
                     frames.start(self._checks(http, line.detectors or {}, "text_contents", {}))
                 await response.write(await frames.push(line.content))
             await response.write(await frames.push(None))
+        except ConnectionError:
+            raise
         except Exception as failure:
             await response.write(encode(orchestrator.error_body(as_request_error(failure))) + b"\n")
         finally:
@@ -152,16 +155,10 @@ class DetectionRoutes:
         return json_response({"services": dict(zip(services, results, strict=True))})
 
 
-async def _line(http: web.Request) -> bytes:
-    try:
-        line = await http.content.readline(max_line_length=http.client_max_size)
-    except LineTooLong:
-        line = None
-    if line is None or http.content.total_bytes > http.client_max_size:
-        raise RequestError(
-            f"the body is larger than the limit of {http.client_max_size} bytes", status=413
-        )
-    return line
+def _counted(detections: Iterable[Detection]) -> list[Detection]:
+    for found in (listed := list(detections)):
+        metrics.DETECTIONS.labels(found.detector_id, "alone").inc()
+    return listed
 
 
 class _Frames:
@@ -197,7 +194,7 @@ class _Frames:
             end, start = self._ends.popleft(), self._start
             self._flags += self._watch.take(end)
             if all(flag.end <= end for flag in self._flags):
-                found = [flag.detection.moved(-start) for flag in self._flags]
+                found = _counted(flag.detection.moved(-start) for flag in self._flags)
                 lines.append(
                     encode({"detections": found, "start_index": start, "processed_index": end})
                 )

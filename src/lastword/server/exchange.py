@@ -9,21 +9,18 @@ from aiohttp import web
 from lastword import logs
 from lastword.backend import Stream, collect
 from lastword.core.errors import RequestError
-from lastword.core.events import Cause, End, Ending, Json
+from lastword.core.events import Cause, End, Ending
 from lastword.core.request import Request
-from lastword.protocols.codec import Codec, decode_body, encode
+from lastword.protocols.codec import Codec, encode
 
 KEEP_ALIVE_SECONDS = 10.0
+REQUEST_ID = web.RequestKey("request_id", str)
 CALLER = web.RequestKey("caller", str)
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
-
-
-def id_headers(request_id: str) -> dict[str, str]:
-    return {"x-request-id": request_id, "request-id": request_id}
 
 
 def json_response(
@@ -34,25 +31,12 @@ def json_response(
     )
 
 
-async def read_json(http: web.Request) -> Json:
-    try:
-        if (http.content_length or 0) > http.client_max_size:
-            raise web.HTTPRequestEntityTooLarge(http.client_max_size, 0)
-        return decode_body(await http.read())
-    except web.HTTPRequestEntityTooLarge:
-        message = f"the body is larger than the limit of {http.client_max_size} bytes"
-        raise RequestError(message, status=413) from None
-    except web.RequestPayloadError as error:
-        raise RequestError(f"the body cannot be read: {error}") from None
-
-
 async def respond(
     http: web.Request, codec: Codec, request: Request, stream: Stream
 ) -> web.StreamResponse:
     if not request.stream:
-        body = codec.reply(request, await collect(request, stream))
-        return json_response(body, headers=id_headers(request.id))
-    response = web.StreamResponse(headers=_STREAM_HEADERS | id_headers(request.id))
+        return json_response(codec.reply(request, await collect(request, stream)))
+    response = web.StreamResponse(headers=_STREAM_HEADERS)
     with suppress(ConnectionError):  # The client has left, and closing the stream cancels the work.
         async with aclosing(stream):
             await _relay(http, response, codec, request, stream)
@@ -85,9 +69,7 @@ async def _relay(
                 await response.prepare(http)
             if data := writer.write(batch):
                 quiet = False
-                await response.write(
-                    data
-                )  # This waits for a slow client, and so does the upstream.
+                await response.write(data)  # A slow client slows the upstream too.
     except ConnectionError:
         raise
     except Exception as failure:

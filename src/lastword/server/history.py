@@ -1,5 +1,6 @@
 """Stored responses. Each belongs to the key that made it, and holds its whole conversation."""
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -35,11 +36,12 @@ class History:
     def __init__(self, store: Store) -> None:
         self.store = store
 
-    async def expand(self, body: Json, caller: str) -> Json:
+    async def expand(self, body: Json, caller: str, charge: Callable[[bytes], object]) -> Json:
         """The body, with the conversation of its `previous_response_id` ahead of its own input."""
         if not (previous := body.get("previous_response_id")):
             return body
-        stored = await self._load(convert(previous, str, "previous_response_id"), caller)
+        charge(data := await self._load(convert(previous, str, "previous_response_id"), caller))
+        stored = msgspec.json.decode(data, type=_Stored)
         return body | {"input": [*stored.input, *stored.response["output"], *_items(body)]}
 
     def recorded(self, request: Request, stream: Stream) -> Stream:
@@ -55,17 +57,17 @@ class History:
         )
 
     async def get(self, response_id: str, caller: str) -> Json:
-        return (await self._load(response_id, caller)).response
+        return msgspec.json.decode(await self._load(response_id, caller), type=_Stored).response
 
     async def delete(self, response_id: str, caller: str) -> Json:
         if not await self.store.delete(_key(response_id, caller)):
             raise _missing(response_id)
         return {"id": response_id, "object": "response", "deleted": True}
 
-    async def _load(self, response_id: str, caller: str) -> _Stored:
+    async def _load(self, response_id: str, caller: str) -> bytes:
         if not (data := await self.store.get(_key(response_id, caller))):
             raise _missing(response_id)
-        return msgspec.json.decode(data, type=_Stored)
+        return data
 
 
 def _key(response_id: str, caller: str) -> str:

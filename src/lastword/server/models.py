@@ -6,6 +6,7 @@ from functools import partial
 
 from lastword.backend import Backend
 from lastword.core.errors import RequestError
+from lastword.server import metrics
 from lastword.server.config import ANY_NAME, Config, LocalSettings
 from lastword.settings import Policy, secret
 from lastword.upstream.client import Upstream
@@ -32,7 +33,9 @@ class Models:
                 sources[name] = partial(_load, settings, config)
             else:
                 key = secret(settings.api_key_env, f"models.{name}.api_key_env")
-                sources[name] = Upstream(settings, key, config.limits)
+                sources[name] = Upstream(
+                    settings, key, config.limits, metrics.FAILURES.labels(name).inc
+                )
         return cls(sources, {name: settings.detectors for name, settings in listed.items()})
 
     def provide(self, name: str, backend: Backend) -> None:
@@ -51,14 +54,9 @@ class Models:
 
     def entry(self, name: str) -> str:
         """The name in the config that serves a requested name."""
-        if name in self.names or len(self.names) == 1 or ANY_NAME in self.names:
-            return (
-                name
-                if name in self.names
-                else ANY_NAME
-                if ANY_NAME in self.names
-                else self.names[0]
-            )
+        for entry in (name, ANY_NAME, *self.names * (len(self.names) == 1)):
+            if entry in self.names:
+                return entry
         message = f"there is no model {name[:200]!r}; these are served: {', '.join(self.names)}"
         raise RequestError(message, "model", status=404, code="model_not_found")
 
@@ -67,9 +65,16 @@ class Models:
         entry = self.entry(name)
         if entry not in self.backends:
             await self._loaded[entry].wait()
+        if entry not in self.backends:
+            raise RequestError("the server is stopping", status=503)
         return name if entry == ANY_NAME else entry, self.backends[entry]
 
+    def is_upstream(self, entry: str) -> bool:
+        return isinstance(self.backends.get(entry), Upstream)
+
     async def close(self) -> None:
+        for loaded in self._loaded.values():
+            loaded.set()
         for backend in self.backends.values():
             await backend.close()
 

@@ -3,11 +3,14 @@
 import asyncio
 import concurrent.futures
 import gc
+import multiprocessing
+import resource
 import signal
 import sys
 import threading
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 
 import uvloop
 from aiohttp import web
@@ -15,34 +18,13 @@ from aiohttp import web
 from lastword import logs
 from lastword.backend import Backend
 from lastword.core.errors import LastwordError
-from lastword.server.access import is_loopback
+from lastword.server.access import Access, is_loopback
 from lastword.server.app import make_app
 from lastword.server.config import Config
+from lastword.server.listening import listening
 from lastword.server.models import Models
+from lastword.server.workers import run_workers
 from lastword.settings import secret
-
-DRAIN_SECONDS = 10.0
-
-
-@asynccontextmanager
-async def listening(
-    app: web.Application, models: Models, host: str, port: int
-) -> AsyncIterator[str]:
-    """Serve within the block, which is given the base URL."""
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
-    await runner.setup()
-    try:
-        try:
-            await web.TCPSite(runner, host, port, backlog=2048).start()
-        except OSError as error:
-            raise LastwordError(f"cannot listen on {host}:{port}: {error.strerror}") from error
-        yield f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
-    finally:
-        # Requests get time to finish. Closing the models then ends the rest with an error.
-        cleanup = asyncio.ensure_future(runner.cleanup())
-        await asyncio.wait([cleanup], timeout=DRAIN_SECONDS)
-        await models.close()
-        await cleanup
 
 
 def run(config: Config, keys: Sequence[str], *, no_auth: bool) -> None:
@@ -55,11 +37,24 @@ def run(config: Config, keys: Sequence[str], *, no_auth: bool) -> None:
         raise LastwordError(
             "there is no model to serve: name one, an --upstream, or some in the config"
         )
+    access = Access(keys, config.allowed_origins, no_auth=no_auth)
+    with suppress(ValueError):  # A stream takes two sockets, and the usual soft limit is 1,024.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    if config.workers == 1:
+        _work(access, config)
+    else:
+        make_app(Models.configured(config), config, access)  # So that a mistake is reported once.
+        run_workers(config, partial(_work, access))
+
+
+def _work(access: Access, config: Config) -> None:
+    logs.to_stderr(as_json=config.log_format == "json")
     # The engine's thread and the event loop need the GIL often and briefly. This bounds their wait
     # while a worker thread renders a long prompt or prepares a schema.
     sys.setswitchinterval(0.0005)
     models = Models.configured(config)
-    uvloop.run(_serve(make_app(models, config, keys, no_auth=no_auth), models, config))
+    uvloop.run(_serve(make_app(models, config, access), models, config))
 
 
 async def _serve(app: web.Application, models: Models, config: Config) -> None:
@@ -67,15 +62,21 @@ async def _serve(app: web.Application, models: Models, config: Config) -> None:
         for name, loader in models.loaders.items():
             models.provide(name, await _in_background(loader))
         gc.freeze()  # What is loaded stays, so later collections need not walk it.
-        logs.info("ready", url=f"{url}/v1", models=",".join(models.names) or None)
+        logs.info("ready", url=f"{url}/v1", page=f"{url}/", models=",".join(models.names) or None)
         await asyncio.Event().wait()
 
-    async with listening(app, models, config.host, config.port) as url:
+    async with listening(app, models, config) as url:
         serving = asyncio.ensure_future(load(url))
+        loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+            loop.add_signal_handler(number, serving.cancel)
+        if parent := multiprocessing.parent_process():  # A worker does not outlive it.
+            loop.add_reader(parent.sentinel, serving.cancel)
         with suppress(asyncio.CancelledError):
             await serving
+        if parent:
+            loop.remove_reader(parent.sentinel)
+        logs.info("stopping", drain_seconds=config.drain_seconds)
 
 
 def _in_background(load: Callable[[], Backend]) -> "asyncio.Future[Backend]":

@@ -8,7 +8,8 @@ from msgspec import Struct
 from lastword.core.errors import RequestError
 from lastword.protocols import chat, completions
 from lastword.protocols.codec import Count, convert
-from lastword.server.exchange import json_response, read_json
+from lastword.server.admission import TICKET
+from lastword.server.exchange import json_response
 from lastword.server.models import Models
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class TokenRoutes:
         return cast("LocalModel", backend)
 
     async def tokenize(self, http: web.Request) -> web.Response:
-        body = await read_json(http)
+        body = await http[TICKET].json()
         request = chat.read(body) if body.get("messages") else completions.read(body)
         if len(request.prompts) > 1:
             raise RequestError("prompt must be one text", "prompt")
@@ -42,7 +43,7 @@ class TokenRoutes:
         )
 
     async def detokenize(self, http: web.Request) -> web.Response:
-        wire = convert(await read_json(http), _Tokens)
+        wire = convert(await http[TICKET].json(), _Tokens)
         tokenizer = (await self._local(wire.model)).tokenizer
         tokenizer.check(wire.tokens, "tokens")
         return json_response({"prompt": tokenizer.decode(wire.tokens)})

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import aiohttp
@@ -17,7 +17,7 @@ from lastword.core.limits import Limits
 from lastword.core.request import Request
 from lastword.core.split import Layout
 from lastword.formats.records import format_named
-from lastword.network import Client, read_at_most
+from lastword.network import Client, Closed, read_at_most
 from lastword.protocols.codec import encode
 from lastword.settings import UpstreamSettings
 from lastword.upstream import errors, messages_reply, messages_request, openai_reply, openai_request
@@ -48,7 +48,14 @@ class Upstream:
 
     ready = True
 
-    def __init__(self, settings: UpstreamSettings, key: str | None, limits: Limits) -> None:
+    def __init__(
+        self,
+        settings: UpstreamSettings,
+        key: str | None,
+        limits: Limits,
+        on_failure: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._on_failure = on_failure
         self.replicas = Replicas(settings.urls, settings.rest_seconds)
         self._settings = settings
         self._key = key
@@ -98,6 +105,7 @@ class Upstream:
                 index = self.replicas.all.index(replica)
                 logs.warning("upstream failed", id=request.id, replica=index, status=error.status)
                 self.replicas.failed(replica)
+                self._on_failure()
                 if replica is replicas[-1]:
                     raise
             finally:
@@ -177,6 +185,8 @@ class Upstream:
 
 def _explain(failure: Exception) -> RequestError:
     """Callers are not told the upstream's address."""
+    if isinstance(failure, Closed):
+        return RequestError("the server is stopping", status=503)
     if isinstance(failure, TimeoutError):
         return RequestError("the upstream timed out", status=504)
     if isinstance(failure, aiohttp.ClientConnectorError):

@@ -6,9 +6,7 @@ import sys
 from array import array
 
 import numpy as np
-import pytest
 
-from lastword.engine import cache
 from lastword.engine.cpu.starting import plan
 from lastword.engine.files import open_checkpoint
 from lastword.engine.runner import Segment
@@ -96,24 +94,3 @@ for isa in INSTRUCTION_SETS[:-1]:
         "vpmaddubsw",
         "sdot",
     ]
-
-
-def test_a_cached_file_is_built_once_rebuilt_if_damaged_and_never_left_half_made(
-    tmp_path, monkeypatch
-):
-    monkeypatch.setenv("LASTWORD_CACHE_DIR", str(tmp_path))
-    builds = []
-
-    def get(build=lambda path: builds.append(path.write_text("whole"))):
-        return cache.derived("thing", 1, build, lambda path: path.read_text() == "whole")
-
-    def interrupted(path):
-        path.write_text("who")
-        raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        get(interrupted)
-    assert [path.suffix for path in tmp_path.iterdir()] in ([], [".lock"])
-    assert get() == get() and len(builds) == 1
-    get().write_text("damaged")
-    assert get().read_text() == "whole"

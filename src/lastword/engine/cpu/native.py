@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import hashlib
 import os
 import subprocess
 import sys
@@ -17,8 +16,6 @@ import llvmlite.binding as llvm
 from lastword.core.errors import ModelError
 from lastword.engine import cache
 from lastword.engine.cpu.instructions import InstructionSet
-
-_DIGEST = hashlib.sha256().digest_size
 
 
 class Kernels:
@@ -49,22 +46,17 @@ def kernels_for(isa: InstructionSet) -> Kernels:
     here = Path(__file__).parent
     sources = [here / "layout.py", *sorted(here.glob("kernels/*.py"))]
     inputs = (isa, llvm.get_process_triple(), version("numba"), [s.read_bytes() for s in sources])
-    path = cache.derived(f"kernels-{isa.name}", inputs, functools.partial(_compile, isa), _sound)
-    return Kernels(path.read_bytes()[:-_DIGEST])
+    path = cache.derived(f"kernels-{isa.name}", inputs, functools.partial(_compile, isa))
+    return Kernels(path.read_bytes())
 
 
 def _compile(isa: InstructionSet, path: Path) -> None:
     # Numba's own optimiser is off because the linked module is optimised once, as a whole.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("NUMBA_")}
     environment |= {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    command = [sys.executable, "-P", "-m", "lastword.engine.cpu.kernels.build", isa.name, str(path)]
-    outcome = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    command = [sys.executable, "-P", "-m", "lastword.engine.cpu.kernels.build", isa.name]
+    outcome = subprocess.run(command, env=environment, capture_output=True, check=False)
     if outcome.returncode:
-        raise ModelError(f"compiling the {isa.name} kernels failed:\n{outcome.stderr[-2000:]}")
-    code = path.read_bytes()
-    path.write_bytes(code + hashlib.sha256(code).digest())
-
-
-def _sound(path: Path) -> bool:
-    data = path.read_bytes()
-    return hashlib.sha256(data[:-_DIGEST]).digest() == data[-_DIGEST:]
+        reason = outcome.stderr.decode(errors="replace")[-2000:]
+        raise ModelError(f"compiling the {isa.name} kernels failed:\n{reason}")
+    path.write_bytes(outcome.stdout)

@@ -40,7 +40,6 @@ class Weights:
             "weights",
             (VERSION, model, bits, checkpoint.identity),
             partial(_write, pieces),
-            lambda path: path.stat().st_size == size,
         )
         with path.open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -56,9 +56,7 @@ class GgufCheckpoint:
         self.source = source
         self._files = _locate(source)
         self.identity = identity_of(self._files)
-        path = cache.derived(
-            "gguf", (VERSION, self.identity), partial(_summarize, self._files), _is_json
-        )
+        path = cache.derived("gguf", (VERSION, self.identity), partial(_summarize, self._files))
         self._summary = json.loads(path.read_bytes())
         self.config: dict[str, Any] = self._summary["config.json"]
 
@@ -111,13 +109,6 @@ def _locate(source: str) -> list[Path]:
         if not file.is_file():
             raise ModelError(f"there is no file {each}" + ("" if local else f" in {repository}"))
     return files
-
-
-def _is_json(path: Path) -> bool:
-    try:
-        return bool(json.loads(path.read_bytes()))
-    except ValueError:
-        return False
 
 
 def _summarize(files: list[Path], path: Path) -> None:

@@ -1,8 +1,12 @@
 """Files from Hugging Face. What is already downloaded needs no network."""
 
+import errno
 from pathlib import Path
 
+from lastword import logs
 from lastword.core.errors import ModelError
+
+_DISK_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR}
 
 
 def cached(repository: str, name: str) -> Path | None:
@@ -17,8 +21,9 @@ def cached(repository: str, name: str) -> Path | None:
 
 def download(repository: str, names: list[str], revision: str | None = None) -> Path:
     """Returns the folder that holds those of the files which exist."""
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import constants, errors, snapshot_download
 
+    logs.info("downloading", model=repository, files=len(names))
     try:
         return Path(snapshot_download(repository, allow_patterns=names, revision=revision))
     except errors.GatedRepoError as error:
@@ -27,6 +32,11 @@ def download(repository: str, names: list[str], revision: str | None = None) -> 
             " then run `hf auth login` or set HF_TOKEN"
         ) from error
     except (OSError, errors.HfHubHTTPError) as error:
+        if error.errno in _DISK_ERRORS:
+            raise ModelError(
+                f"cannot save {repository} in {constants.HF_HUB_CACHE}: {error.strerror}."
+                " Set HF_HUB_CACHE to a writable folder with room."
+            ) from error
         raise ModelError(
             f"{repository} is not a folder, and cannot be downloaded from Hugging Face."
             f" Check its spelling, your connection and, if it is private, HF_TOKEN. ({error})"

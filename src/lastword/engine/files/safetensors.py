@@ -92,25 +92,28 @@ class FolderCheckpoint:
         if self._remote:
             hub.download(self.source, ["*.py"], revision=self.folder.name)
 
-    def fetch_weights(self) -> list[Path]:
+    def fetch_weights(self) -> dict[Path, list[str]]:
+        """Each file, and the keys that it holds."""
         listed = self.settings(_INDEX).get("weight_map", {}).values()
         names = sorted(set(listed)) or ["model.safetensors"]
         if self._remote and not all((self.folder / name).exists() for name in names):
             hub.download(self.source, names, revision=self.folder.name)
-        return [self.folder / name for name in names]
+        keys = {}
+        for path in (self.folder / name for name in names):
+            try:
+                with safe_open(path, "numpy") as file:
+                    keys[path] = file.keys()
+            except (OSError, SafetensorError) as error:
+                advice = f". Delete {path.resolve()} to download it again"
+                advice *= self._remote and path.exists()
+                raise ModelError(f"cannot read the weights in {path}: {error}{advice}") from error
+        return keys
 
     @cached_property
     def _places(self) -> dict[str, tuple[Path, str]]:
         """Each tensor's file and key. The text model of a multimodal one has a prefix."""
-        places: dict[str, tuple[Path, str]] = {}
-        for path in self.fetch_weights():
-            try:
-                with safe_open(path, "numpy") as file:
-                    keys = file.keys()
-            except (OSError, SafetensorError) as error:
-                raise ModelError(f"cannot read the weights in {path}: {error}") from error
-            places |= {key.replace("language_model.", ""): (path, key) for key in keys}
-        return places
+        files = self.fetch_weights().items()
+        return {key.replace("language_model.", ""): (p, key) for p, keys in files for key in keys}
 
     def _downloaded(self) -> Path | None:
         """The folder of an earlier download that got as far as the weights."""

@@ -1,7 +1,6 @@
 """Compile the kernels to an object file: `python -m ...kernels.build INSTRUCTION_SET FILE`."""
 
 import sys
-from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -49,4 +48,4 @@ def optimized(isa: InstructionSet, triple: str) -> tuple[Any, Any]:
 if __name__ == "__main__":
     chosen = next(row for row in INSTRUCTION_SETS if row.name == sys.argv[1])
     code, target = optimized(chosen, llvm.get_process_triple())
-    Path(sys.argv[2]).write_bytes(target.emit_object(code))
+    sys.stdout.buffer.write(target.emit_object(code))

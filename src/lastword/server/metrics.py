@@ -1,0 +1,97 @@
+"""Prometheus metrics. A label's value is a name from the config or from this code, never a caller's."""
+
+import asyncio
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import prometheus_client as prometheus
+from prometheus_client import Counter, Gauge, Histogram, multiprocess
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from lastword.core.events import Cause
+from lastword.journal import Entry
+
+SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+"""The variable that makes several processes add up their counts."""
+CONTENT_TYPE = prometheus.CONTENT_TYPE_LATEST
+
+_OWN = prometheus.CollectorRegistry()
+_NAMED: dict[str, Any] = {"namespace": "lastword", "registry": _OWN}
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+
+_ENDINGS = Counter("endings", "Choices, by how they ended.", ["model", "cause"], **_NAMED)
+_EMPTY = Counter("empty_answers", "Tokens but no content.", ["model", "because"], **_NAMED)
+_REPAIRS = Counter("upstream_repairs", "Endings set here.", ["model", "repair"], **_NAMED)
+_TOKENS = Counter("tokens", "Tokens, as usage reports them.", ["model", "kind"], **_NAMED)
+_FIRST = Histogram(
+    "first_token_seconds", "To the first output.", ["model"], buckets=_SECONDS, **_NAMED
+)
+_WHOLE = Histogram("request_seconds", "To the last ending.", ["model"], buckets=_SECONDS, **_NAMED)
+DETECTIONS = Counter("detections", "What detectors found.", ["detector", "side"], **_NAMED)
+FAILURES = Counter("upstream_failures", "Tries that a replica failed.", ["model"], **_NAMED)
+LOOKUPS = Counter("response_cache_lookups", "Hits and misses.", ["result"], **_NAMED)
+ERRORS = Counter("http_errors", "Replies with an error status.", ["route", "status"], **_NAMED)
+OPEN = Gauge("open_requests", "POST requests in hand.", multiprocess_mode="livesum", **_NAMED)
+
+
+def observe(model: str, entry: Entry, *, upstream: bool) -> None:
+    for cause in entry.causes:
+        _ENDINGS.labels(model, cause.value).inc()
+    for ending in entry.endings:
+        if ending.empty_because:
+            _EMPTY.labels(model, ending.empty_because.value).inc()
+        repairs = (
+            ("limit_inferred", ending.inferred),
+            ("stop_enforced", ending.cause is Cause.STOP_SEQUENCE),
+            ("usage_estimated", ending.usage_estimated),
+            ("failure_reported", ending.cause is Cause.ERROR),
+        )
+        for repair in (name for name, made in repairs if made and upstream):
+            _REPAIRS.labels(model, repair).inc()
+    for kind in ("prompt", "cached", "completion", "reasoning"):
+        if (count := getattr(entry.usage, f"{kind}_tokens")) > 0:
+            _TOKENS.labels(model, kind).inc(count)
+    for labels, count in entry.detections.items():
+        DETECTIONS.labels(*labels).inc(count)
+    if entry.first_seconds is not None:
+        _FIRST.labels(model).observe(entry.first_seconds)
+    _WHOLE.labels(model).observe(entry.seconds)
+
+
+class _Now(Collector):
+    """What is read when it is asked for."""
+
+    def __init__(self, backends: Mapping[str, object]) -> None:
+        self._engines = {name: b.engine for name, b in backends.items() if hasattr(b, "engine")}
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        yield GaugeMetricFamily(
+            "lastword_tasks", "The event loop's tasks.", len(asyncio.all_tasks())
+        )
+        labels = ["model", "state"]
+        requests = GaugeMetricFamily(
+            "lastword_engine_requests", "Running, or queued.", labels=labels
+        )
+        blocks = GaugeMetricFamily("lastword_kv_blocks", "The KV cache.", labels=labels)
+        for name, engine in self._engines.items():
+            for family, counts in (
+                (requests, engine.requests()),
+                (blocks, engine.scheduler.pool.counts()),
+            ):
+                for state, count in counts.items():
+                    family.add_metric([name, state], count)
+        yield from (requests, blocks)
+
+
+def render(backends: Mapping[str, object]) -> bytes:
+    registry = prometheus.CollectorRegistry()
+    if SHARED_FOLDER in os.environ:  # One process's own figures would mislead.
+        multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+    else:
+        parts: Iterable[Any] = _OWN, _Now(backends), prometheus.PROCESS_COLLECTOR
+        for part in parts:
+            registry.register(part)
+    return prometheus.generate_latest(registry)
