@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test test-large test-clients lint benchmark
+.PHONY: serve test test-large test-clients test-install fuzz lint benchmark
 
 serve: .venv/installed
 	$(BIN)/lastword serve $(ARGS)
@@ -14,6 +14,13 @@ test-large: .venv/installed-dev
 
 test-clients: .venv/installed-clients
 	$(BIN)/pytest -m clients $(ARGS)
+
+test-install: .venv/installed-dev
+	$(BIN)/pytest -m install $(ARGS)
+
+fuzz: .venv/installed-dev
+	$(BIN)/pip install --quiet atheris
+	for target in stream markers; do $(BIN)/python -m tests.fuzz $$target $(ARGS) || exit; done
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -40,9 +40,9 @@ def free_port():
 
 
 @contextmanager
-def started(command, ready="/ready", **environment):
+def started(command, ready="/ready", port=None, **environment):
     """Runs a server that takes --host and --port, until the block ends."""
-    port, began = free_port(), time.perf_counter()
+    port, began = port or free_port(), time.perf_counter()
     url = f"http://127.0.0.1:{port}"
     command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

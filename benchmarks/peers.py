@@ -59,6 +59,8 @@ def _message_frames(count):
 async def upstream(request):
     """`max_tokens` chunks: paced if there are many, and else in one write."""
     body = await request.json()
+    if "contents" in body:  # It is also a detector, which finds nothing.
+        return web.json_response([[] for _ in body["contents"]])
     count = body.get("max_tokens") or body["max_completion_tokens"]
     start, texts, end, whole = (_message_frames if "messages" in request.path else _chat_frames)(
         count

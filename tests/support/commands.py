@@ -18,8 +18,8 @@ def run(*arguments, text=""):
 
 
 @contextmanager
-def served(*arguments, **environment):
-    command = [*LASTWORD, "serve", "--port", "0", *map(str, arguments)]
+def served(*arguments, command=LASTWORD, **environment):
+    command = [*command, "serve", "--port", "0", *map(str, arguments)]
     with subprocess.Popen(
         command, stderr=subprocess.PIPE, text=True, env=os.environ | environment
     ) as process:
