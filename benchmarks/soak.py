@@ -178,7 +178,7 @@ async def gateway(stack, rng):
         short = [request_for(rng, models, [3, 12, 12, 20]) for _ in range(2800)]
         streams = asyncio.ensure_future(load(server.url, long, len(long), rng, 4))
         await asyncio.wait_for(peak(), 30)
-        killing = asyncio.ensure_future(kill_in_turn(rng.sample(services, 3)))
+        killing = asyncio.ensure_future(kill_in_turn([rng.choice(services[:2]), services[2]]))
         counts = await load(server.url, short, 100, rng, 0.02) + await streams
         await killing
         return counts

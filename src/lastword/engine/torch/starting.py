@@ -18,6 +18,7 @@ from lastword.engine.files.checkpoint import Checkpoint
 from lastword.engine.runner import Plan, Segment
 from lastword.engine.torch import attention, devices
 from lastword.engine.torch.model import Blueprint, Model
+from lastword.engine.torch.onednn import use_onednn
 from lastword.engine.torch.paged import PagedRunner
 from lastword.engine.torch.stateful import StatefulRunner
 from lastword.engine.torch.survey import survey
@@ -49,6 +50,8 @@ def _start(model: Model, settings: EngineSettings, tolerance: float) -> TorchRun
     tokens = torch.randint(model.vocabulary_size, (_TRIAL_STEPS[-1][1],), generator=seeded)
     rows = torch.arange(len(tokens), device=model.device)
     expected, _ = model.run(tokens.to(model.device), rows, rows, use_cache=False)
+    if model.device.type == "cpu":
+        use_onednn(model.module)
     reasons: dict[str, None] = {}
     for mode, make in _candidates(model, settings):
         try:

@@ -1,10 +1,9 @@
-"""The CUDA path beside transformers' compiled `generate`: python -m benchmarks.gpu
+"""The torch runner beside transformers' `generate`: python -m benchmarks.torch_runner [MODEL]
 
-It needs no download: the model has SmolLM3-3B's shape and random weights.
+With no model it needs CUDA and no download: it makes one of SmolLM3-3B's shape with random weights.
 """
 
 import argparse
-import logging
 import random
 import statistics
 import tempfile
@@ -41,7 +40,7 @@ def save_random(folder):
 
 def prompts_of(streams, size):
     """New each time, so that no prefix is cached."""
-    return [random.choices(range(100_000), k=size) for _ in range(streams)]
+    return [random.choices(range(40_000), k=size) for _ in range(streams)]
 
 
 def ours(generator, prompts, out, **options):
@@ -50,14 +49,14 @@ def ours(generator, prompts, out, **options):
 
 
 def theirs(model, prompts, out):
-    ids = torch.tensor(prompts, device="cuda")
+    ids = torch.tensor(prompts, device=model.device)
     made = model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
         do_sample=False,
         max_new_tokens=out,
         eos_token_id=None,
-        cache_implementation="static",  # With this, `generate` compiles the model.
+        cache_implementation="static" if ids.is_cuda else None,  # Which also compiles the model.
     )
     return made[:, ids.shape[1] :].cpu().numel()
 
@@ -90,12 +89,7 @@ def compare_logits(generator, folder, model):
         print_row(name, f"{errors.mean():.4f}", f"{errors.max():.4f}")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--alone", action="store_true", help="leave out the peer")
-    alone = parser.parse_args().alone
-    logging.getLogger("lastword").setLevel(logging.WARNING)
-    random.seed(0)
+def on_cuda():
     print(torch.cuda.get_device_name(), torch.__version__, transformers.__version__)
     with tempfile.TemporaryDirectory() as folder:
         model, began = save_random(folder), time.perf_counter()
@@ -104,13 +98,8 @@ def main():
             print(f"lastword started in {time.perf_counter() - began:.0f} s")
             compare_logits(generator, folder, model)
             run = partial(ours, generator)
-            print_row("Work", "lastword", "generate", "Ratio", "Target", header=True)
-            for streams in (1, 32):
-                own, *peer = rates(
-                    [run, *[partial(theirs, model)] * (not alone)], streams, 256, 128
-                )
-                others = (f"{peer[0]:.0f}", f"{own / peer[0]:.2f}") if peer else ("", "")
-                print_row(f"{streams} x 256 in, 128 out", f"{own:.0f}", *others, TARGET)
+            print(f"The target for the first two rows is {TARGET}.")
+            compare(run, model, [(1, 256, 128), (32, 256, 128)])
             sampled = partial(run, temperature=0.6, top_k=50, top_p=0.95)
             for name, each, *work in (
                 ("sampled, ", sampled, 1, 256, 128),
@@ -119,8 +108,26 @@ def main():
                 ("", run, 1, 16000, 128),
             ):
                 (own,) = rates([each], *work, rounds=3)
-                print_row(name + "{} x {} in, {} out".format(*work), f"{own:.0f}", "", "", "")
+                print_row(name + "{} x {} in, {} out".format(*work), f"{own:.0f}", "", "")
+
+
+def on_cpu(source):
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    with Generator(source, device="cpu", speculation=False) as generator:
+        compare(partial(ours, generator), model, [(1, 64, 32), (16, 64, 32), (1, 900, 32)], 3)
+
+
+def compare(run, model, works, rounds=5):
+    print_row("Tokens a second", "lastword", "generate", "Ratio", header=True)
+    for work in works:
+        own, peer = rates([run, partial(theirs, model)], *work, rounds)
+        print_row(
+            "{} x {} in, {} out".format(*work), f"{own:.0f}", f"{peer:.0f}", f"{own / peer:.2f}"
+        )
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", help="compare on this model, on the CPU")
+    random.seed(0)
+    on_cpu(source) if (source := parser.parse_args().model) else on_cuda()
