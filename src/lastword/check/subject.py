@@ -32,7 +32,7 @@ class Subject:
         self._limit_name, self._greedy = api.limit_names[0], True
         self._switches: dict[bool, Json] = {True: {}, False: {}}
         self._replies: dict[Ask, Reply] = {}
-        self._steady = True
+        self._varying: set[str] = set()
 
     async def learn(self) -> None:
         """Find a request that the server accepts, and one that the model answers without thought."""
@@ -71,11 +71,18 @@ class Subject:
         raise Skip("no reasoning came apart from the answer")
 
     async def repeats_itself(self) -> bool:
-        """Whether the probe's requests get the same replies again. Once they do not, none is trusted."""
+        """Whether the probe's requests get the same replies again.
+
+        A prompt that has varied once is not trusted again, since it could repeat itself by chance.
+        """
         for ask in dict.fromkeys(self.asked):
-            if self._steady and ask in self._replies:
-                self._steady = (await self._send(ask)).choices == self._replies[ask].choices
-        return self._steady
+            first = self._replies.get(ask)
+            if ask.prompt in self._varying or (
+                first and first.choices != (await self._send(ask)).choices
+            ):
+                self._varying.add(ask.prompt)
+                return False
+        return True
 
     def curl(self) -> str:
         return self._endpoint.curl(
