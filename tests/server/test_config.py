@@ -33,7 +33,8 @@ UP = '[models.big]\nupstream = "http://127.0.0.1:9/v1"\n'
         ("host = '0.0.0.0'\n" + UP, "--api-key"),
     ],
 )
-def test_a_mistake_is_reported_with_its_key(tmp_path, text, named):
+def test_a_mistake_is_reported_with_its_key(tmp_path, monkeypatch, text, named):
+    monkeypatch.setattr("lastword.logs.to_stderr", lambda **_: None)
     (tmp_path / "c.toml").write_text(text + "\n")
     outcome = CliRunner().invoke(app, ["serve", "--config", str(tmp_path / "c.toml")])
     assert outcome.exit_code == 1 and named in outcome.output

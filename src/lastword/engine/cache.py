@@ -38,7 +38,8 @@ def derived(name: str, inputs: object, build: Callable[[Path], None]) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{path}.lock"):
             if not _is_sound(path, checksum):
-                logs.info("building a cache file", path=str(path), damaged=path.exists() or None)
+                damaged = (path.exists() and checksum.exists()) or None
+                logs.info("building a cache file", path=str(path), damaged=damaged)
                 path.unlink(missing_ok=True)
                 _remove_unused()
                 try:
