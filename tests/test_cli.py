@@ -1,11 +1,14 @@
 import re
+import signal
 import time
 
 import psutil
+from aiohttp import web
 
 from tests.conftest import SMALL
 from tests.support.commands import run, served
 from tests.support.serving import user
+from tests.support.upstreams import delta
 
 
 def test_serve_answers_sleeps_when_idle_and_stops_cleanly():
@@ -33,3 +36,21 @@ def test_a_model_that_cannot_load_is_one_clear_line(tmp_path):
 def test_chat_answers_and_says_how_each_reply_ended():
     outcome = run("chat", SMALL, text="Say hello.\n/clear\n")
     assert outcome.returncode == 0 and "[end_of_turn, " in outcome.stdout
+
+
+def test_an_empty_key_is_refused_and_not_taken_for_none():
+    outcome = run("serve", "--port", "0", "--api-key", "")
+    assert outcome.returncode == 1 and "--api-key is empty" in outcome.stderr
+
+
+def test_the_log_says_why_an_upstream_failed_and_a_second_interrupt_does_not_wait(upstream):
+    behind = upstream(lambda: web.json_response({"error": "private"}, status=401))
+    with served("--upstream", behind.url) as server:
+        assert server.call("/v1/chat/completions", {"messages": user("Hi")})[0] == 401
+        assert "--upstream-key-env" in server.process.stderr.readline()
+        behind.reply = [delta("a"), 60]
+        with server.open("/v1/chat/completions", {"messages": user("Hi"), "stream": True}):
+            server.process.send_signal(signal.SIGINT)
+            next(line for line in server.process.stderr if "stopping" in line)
+            server.process.send_signal(signal.SIGINT)
+            assert server.process.wait(5) == -signal.SIGINT

@@ -2,28 +2,39 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import StrEnum
+from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
 from lastword.core.errors import LastwordError
 from lastword.core.events import Json
-from lastword.settings import DEFAULT_MODEL
+from lastword.settings import DEFAULT_MODEL, LogFormat, Precision, RunnerName
 
 app = typer.Typer(
     help="An LLM server whose replies end exactly right.",
     no_args_is_help=True,
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
 )
 
 
-class Switch(StrEnum):
-    ON = "on"
-    OFF = "off"
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"lastword {version('lastword')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    _: Annotated[
+        bool, Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def _option(name: str, text: str, default: str | bool = False) -> Any:
@@ -40,8 +51,8 @@ Model = Annotated[
     ),
 ]
 Threads = Annotated[int | None, _option("threads", "Compute threads.", "physical cores")]
-Precision = Annotated[str | None, _option("precision", "For the CPU runner: int8 or int4.", "int8")]
-RunnerName = Annotated[str | None, _option("runner", "auto, cpu or torch.", "auto")]
+PrecisionFlag = Annotated[Precision | None, _option("precision", "For the CPU runner.", "int8")]
+RunnerFlag = Annotated[RunnerName | None, _option("runner", "What runs a local model.", "auto")]
 Device = Annotated[str | None, _option("device", "For torch: cpu, mps or cuda:N.", "the best")]
 Trust = Annotated[bool, _option("trust-remote-code", "Run the model's own Python files.")]
 ChatTemplate = Annotated[
@@ -92,13 +103,15 @@ def serve(
         int | None, _option("workers", "Gateway processes on the port.", "1")
     ] = None,
     redis: Annotated[str | None, _option("redis", "A Redis URL for the stores.")] = None,
-    log_format: Annotated[str | None, _option("log-format", "text or json.", "text")] = None,
+    log_format: Annotated[
+        LogFormat | None, _option("log-format", "How logs are written.", "text")
+    ] = None,
     cache: Annotated[bool, _option("cache", "Answer a repeated request from a cache.")] = False,
     format_: Annotated[
         str | None, _option("format", "The model's output format.", "detected")
     ] = None,
     chat_template: ChatTemplate = None,
-    runner: RunnerName = None,
+    runner: RunnerFlag = None,
     device: Device = None,
     trust_remote_code: Trust = False,
     threads: Threads = None,
@@ -106,17 +119,17 @@ def serve(
     kv_cache_mib: Annotated[
         int | None, _option("kv-cache-mib", "The KV budget.", "a share of the memory")
     ] = None,
-    precision: Precision = None,
+    precision: PrecisionFlag = None,
     speculation: Annotated[
-        Switch | None, _option("speculation", "Draft from the prompt.", "on")
+        Literal["on", "off"] | None, _option("speculation", "Draft from the prompt.", "on")
     ] = None,
     instruction_set: Annotated[
         str | None, _option("instruction-set", "Force one, such as avx2.", "the fastest")
     ] = None,
 ) -> None:
     """Serve models over HTTP: run here, or in front of other servers."""
-    from lastword.protocols.codec import checked, overlay
-    from lastword.server import config as configs
+    from lastword.protocols.codec import overlay
+    from lastword.server.config import ANY_NAME, combined, read_file
     from lastword.server.running import run
 
     engine = _given(
@@ -128,7 +141,7 @@ def serve(
         max_batch=max_batch,
         precision=precision,
         kv_cache_mib=kv_cache_mib,
-        speculation=speculation and speculation is Switch.ON,
+        speculation=speculation and speculation == "on",
         instruction_set=instruction_set,
     )
     flags = _given(
@@ -139,36 +152,33 @@ def serve(
         workers=workers,
         redis=redis,
         log_format=log_format,
+        cache={} if cache else None,
     )
+    passing = _given(upstream=upstream, format=format_, api_key_env=upstream_key_env)
     with _reported():
-        table = overlay(configs.read_file(config) if config else {}, flags)
+        table = read_file(config) if config else {}
         if orchestrator_config:
             from lastword.server.orchestrator_config import read_orchestrator_file
 
             table = overlay(read_orchestrator_file(orchestrator_config), table)
-        if cache:
-            table.setdefault("cache", {})
-        models = dict(checked(table, configs.Config).models)
+        named = {ANY_NAME: passing} if upstream else {}
         if model or not (upstream or config or orchestrator_config):
-            name = model or DEFAULT_MODEL
-            models[name] = models.get(name, {"source": name}) | _given(format=format_)
-        if upstream:
-            models[configs.ANY_NAME] = models.get(configs.ANY_NAME, {}) | _given(
-                upstream=upstream, format=format_, api_key_env=upstream_key_env
+            named = {model or DEFAULT_MODEL: _given(format=format_)} | named
+        whole = combined(table, flags, named, engine)
+        if engine and not any("source" in each for each in whole.models.values()):
+            typer.echo(
+                f"lastword: no model runs here, so these do nothing: {', '.join(engine)}", err=True
             )
-        table["models"] = {
-            name: each | engine if "source" in each else each for name, each in models.items()
-        }
-        run(checked(table, configs.Config), api_key or [], no_auth=no_auth)
+        run(whole, api_key or [], no_auth=no_auth)
 
 
 @app.command()
 def chat(
     model: Model = None,
-    runner: RunnerName = None,
+    runner: RunnerFlag = None,
     device: Device = None,
     trust_remote_code: Trust = False,
-    precision: Precision = None,
+    precision: PrecisionFlag = None,
     threads: Threads = None,
     chat_template: ChatTemplate = None,
 ) -> None:

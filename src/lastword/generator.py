@@ -19,7 +19,7 @@ from lastword.core.fold import Result
 from lastword.core.limits import Limits
 from lastword.core.request import Request
 from lastword.journal import journaled
-from lastword.settings import DEFAULT_MODEL, EngineSettings, Policy
+from lastword.settings import DEFAULT_MODEL, EngineSettings, Policy, in_words
 
 _MANY_AT_ONCE = 256
 
@@ -185,7 +185,7 @@ def _load(source: Any, settings: Json, limits: Limits) -> Backend:
     try:
         checked = msgspec.convert(settings, EngineSettings)
     except msgspec.ValidationError as error:
-        raise ModelError(f"bad setting: {error}") from None
+        raise ModelError(f"bad setting: {in_words(str(error))}") from None
     return load(str(source), checked, limits)
 
 

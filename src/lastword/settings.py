@@ -1,6 +1,7 @@
 """How a model is run or reached. The same names serve the library, the flags and the config file."""
 
 import os
+import re
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -10,11 +11,29 @@ from lastword.core.errors import LastwordError
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 
 Positive = Annotated[int, Meta(ge=1)]
+RunnerName = Literal["auto", "cpu", "torch"]
+Precision = Literal["int8", "int4"]
+LogFormat = Literal["text", "json"]
+_WORDS: dict[str, str] = {}
+
+
+def shaped(pattern: str, words: str) -> Meta:
+    """A setting's pattern, and the words that stand for it in an error."""
+    _WORDS[f"`str` matching regex {pattern!r}"] = words
+    return Meta(pattern=pattern)
+
+
+def in_words(problem: str) -> str:
+    for pattern, words in _WORDS.items():
+        problem = problem.replace(pattern, words)
+    return problem
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    runner: Literal["auto", "cpu", "torch"] = "auto"
-    device: Annotated[str, Meta(pattern=r"^(cpu|mps|cuda(:\d+)?)$")] | None = None
+    runner: RunnerName = "auto"
+    device: (
+        Annotated[str, shaped(r"^(cpu|mps|cuda(:\d+)?)$", "cpu, mps, cuda or cuda:N")] | None
+    ) = None
     """For the torch runner. By default, the best one present."""
     trust_remote_code: bool = False
     """Run the Python files that come with a model."""
@@ -27,7 +46,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     prefix_cache_tokens: Annotated[int, Meta(ge=0)] = 8192
     """The cache of past prompts grows to this. It also keeps what running sequences have freed."""
     speculation: bool = True
-    precision: Literal["int8", "int4"] | None = None
+    precision: Precision | None = None
     """On the CPU runner, for weights that the files hold as floats. By default, int8."""
     format: str | None = None
     chat_template: str | None = None
@@ -36,7 +55,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
 
 Seconds = Annotated[float, Meta(gt=0)]
-Url = Annotated[str, Meta(pattern=r"^https?://[^/\s]+\S*$")]
+Url = Annotated[str, shaped(r"^https?://[^/\s]+\S*$", "a URL that starts with http:// or https://")]
 
 
 class Tls(Struct, frozen=True, forbid_unknown_fields=True):
@@ -85,5 +104,7 @@ class UpstreamSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 def secret(variable: str | None, key: str) -> str | None:
     if variable and not os.environ.get(variable, "").strip():
-        raise LastwordError(f"in the settings, {key} names {variable}, which is not set")
+        # The key itself is often given here by mistake.
+        named = variable if re.fullmatch(r"[A-Z][A-Z0-9_]*", variable) else "a variable"
+        raise LastwordError(f"in the settings, {key} names {named}, which is not set")
     return os.environ[variable].strip() if variable else None

@@ -18,13 +18,17 @@ def converse(generator: Generator, name: str) -> None:
         import readline  # noqa: F401  # Gives `input` line editing and history.
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    console.print(f"{name}. Ctrl-C stops a reply, /clear forgets, Ctrl-D quits.", style="dim")
+    console.print(
+        f"{name}. Ctrl-C stops a reply, /clear forgets, /exit or Ctrl-D quits.", style="dim"
+    )
     history: list[Json] = []
     while True:
         try:
             line = input("> ").strip()
         except (EOFError, KeyboardInterrupt):
             console.print()
+            return
+        if line == "/exit":
             return
         if line == "/clear":
             history.clear()
@@ -34,6 +38,8 @@ def converse(generator: Generator, name: str) -> None:
                 answer = _answer(generator, [*history, question], console)
                 history += [question, {"role": "assistant", "content": answer}]
             except RequestError as error:
+                if error.code != "context_length_exceeded":
+                    raise
                 console.print(f"{error.message}. Use /clear to start again.", style="red")
 
 

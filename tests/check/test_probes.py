@@ -1,7 +1,9 @@
 """Each probe catches its fault, and no probe blames a server that has none."""
 
 import asyncio
+import itertools
 import json
+import re
 import subprocess
 
 import pytest
@@ -157,7 +159,9 @@ def test_the_command_reports_a_failure_with_a_curl_that_repeats_it_and_no_key(ho
     repeated = subprocess.check_output(f"API_KEY=other; {curl} -s", shell=True)
     assert "quiet" in json.loads(repeated)["choices"][0]["message"]["content"]
     assert faulty.requests[-1][0]["Authorization"] == "Bearer other"
-    assert commands.run("check", host(Faulty().app())).returncode == 0
+    sound = host(Faulty().app())
+    assert commands.run("check", sound).returncode == 0
+    assert commands.run("check", sound, "--budget", "48").returncode == 1  # Cut short.
 
 
 def test_a_server_that_cannot_be_checked_is_an_error(host):
@@ -167,3 +171,23 @@ def test_a_server_that_cannot_be_checked_is_an_error(host):
         check(url, model="m")
     with pytest.raises(LastwordError, match="no API 'soap'"):
         check(url, apis=("soap",))
+
+
+def test_passing_overload_a_missing_tool_parser_and_loose_counts_fail_nothing(host, monkeypatch):
+    monkeypatch.setattr("lastword.check.endpoint._PAUSE_SECONDS", 0)
+    turns = itertools.count()
+
+    @web.middleware
+    async def loose(request, handler):
+        if next(turns) % 9 == 5:
+            return web.Response(status=529)
+        if b'"tools"' in await request.read():
+            return web.Response(status=500)
+        response = await handler(request)
+        response.text = re.sub(r'(_tokens": \d+)', r"\1.0", response.text)
+        return response
+
+    (app := Faulty().app()).middlewares.append(loose)
+    findings = check(host(app))
+    assert having("pass", findings) == {name for name in FAULTS if not name.startswith("call")}
+    assert not having("fail", findings)

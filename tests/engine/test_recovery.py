@@ -8,9 +8,9 @@ import time
 import pytest
 
 from lastword import ModelError
-from lastword.engine import cache
 from lastword.engine.cpu import instructions
 from lastword.engine.cpu.native import kernels_for
+from lastword.engine.files import derived
 from tests.conftest import SMALL
 from tests.support import commands, tiny
 from tests.support.serving import eventually, user
@@ -21,7 +21,7 @@ def folder(tmp_path, monkeypatch):
     """An empty cache, but for the kernels, which are slow to build."""
     kernels_for(isa := instructions.choose())
     (own := tmp_path / "cache").mkdir()
-    for path in cache.folder().glob(f"kernels-{isa.name}-*"):
+    for path in derived.folder().glob(f"kernels-{isa.name}-*"):
         (own / path.name).write_bytes(path.read_bytes())
     monkeypatch.setenv("LASTWORD_CACHE_DIR", str(own))
     return own
@@ -31,7 +31,7 @@ def test_a_file_is_built_once_never_left_half_made_and_removed_after_long_disuse
     builds = []
 
     def get(inputs=1, build=lambda path: builds.append(path.write_text("whole"))):
-        return cache.derived("thing", inputs, build)
+        return derived.derived("thing", inputs, build)
 
     def interrupted(path):
         path.write_text("who")
@@ -39,7 +39,7 @@ def test_a_file_is_built_once_never_left_half_made_and_removed_after_long_disuse
 
     with pytest.raises(KeyboardInterrupt):
         get(1, interrupted)
-    assert {path.suffix for path in folder.glob("thing*")} <= {".lock"}
+    assert not any(path.stat().st_size for path in folder.glob("thing*"))
     assert get() == get() and len(builds) == 1
     (foreign := folder / "notes").touch()
     old, used = get(1), get(2)

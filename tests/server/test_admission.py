@@ -62,7 +62,7 @@ def test_oversized_input_is_refused_under_a_memory_cap(upstream):
         (b" " * (40 << 20), {}, 413, "larger than"),
         (b'{"x": [' + b"[]," * 10_000_000 + b"[]]}", {}, 413, "brackets"),
         (nested(300), {}, 400, "nested deeper"),
-        (nested(1_000_000), {}, 400, "not a JSON object"),
+        (nested(100_000), {}, 400, "not a JSON object"),
     ]
     with served("--upstream", upstream(chat_reply("a")).url) as server:
         process = psutil.Process(server.process.pid)
@@ -108,3 +108,10 @@ def test_overload_is_429_until_there_is_room_and_probes_still_answer(gateway, co
     assert server.call("/ready")[0] == 200
     held[0].close()
     eventually(lambda: server.call(CHAT, BODY)[0] == 200)
+
+
+def test_choices_and_stored_responses_count_toward_the_memory(gateway):
+    server = gateway(chat_reply("a" * 30_000), {"limits": {"request_memory_bytes": 100_000}})
+    assert server.call(CHAT, {"messages": HI, "n": 100})[0] == 413
+    stored = server.call("/v1/responses", {"input": "Hi"})[1]["id"]
+    assert server.call(f"/v1/responses/{stored}")[0] == 413

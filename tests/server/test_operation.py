@@ -1,5 +1,6 @@
 """Metrics, logs, TLS, workers and shutdown."""
 
+import http.client
 import json
 import socket
 import ssl
@@ -146,3 +147,29 @@ def test_a_failed_step_ends_its_requests_and_a_dead_engine_fails_all_and_ready(s
     server.backend.engine.runner.failure = ModelError("the device has failed")
     assert [server.call(CHAT, {"messages": HI})[0] for _ in range(2)] == [503, 503]
     assert (server.call("/ready")[0], server.call("/health")[0]) == (503, 200)
+
+
+def test_the_drain_takes_a_late_body_and_cuts_off_a_detector_without_failing_open(
+    tmp_path, upstream, detector
+):
+    (tmp_path / "c.toml").write_text(
+        f'drain_seconds = 1\n[detectors.slow]\nkind = "remote"\nurl = "{detector(delay=30).url}"\n'
+        'action = "block"\nfail_open = true'
+    )
+    flags = "--upstream", upstream(chat_reply("mango")).url, "--config", tmp_path / "c.toml"
+    with served(*flags) as server, ThreadPoolExecutor(1) as pool:
+        guarded = pool.submit(
+            server.call, CHAT, {"messages": HI, "detectors": {"output": {"slow": {}}}}
+        )
+        late, body = (
+            http.client.HTTPConnection(server.url[7:]),
+            json.dumps({"messages": HI}).encode(),
+        )
+        late.request("POST", CHAT, body[:9], {"Content-Length": len(body)})
+        eventually(lambda: server.metrics()["open_requests",] == 2)
+        server.process.terminate()
+        assert "stopping" in server.process.stderr.readline()
+        late.send(body[9:])
+        assert late.getresponse().status == 200
+        status, reply = guarded.result()
+        assert status == 503 and "mango" not in str(reply)

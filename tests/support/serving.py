@@ -89,7 +89,7 @@ def serving(backend=None, keys=(), policy=None, no_auth=False, **config):
         else Models.configured(config)
     )
     app = make_app(models, config, Access(keys, config.allowed_origins, no_auth=no_auth))
-    with in_thread(listening(app, models, config)) as url:
+    with in_thread(listening(app, config)) as url:
         server = Server(url, backend)
         server.models = models
         with server.openai, server.anthropic:

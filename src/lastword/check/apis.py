@@ -47,7 +47,7 @@ class Completions(Api):
         return {"prompt": ask.prompt} | self._options(ask)
 
     def _options(self, ask: Ask) -> Json:
-        return _given(
+        return _truthy(
             stop=list(ask.stop),
             n=ask.n > 1 and ask.n,
             stream_options=ask.stream and {"include_usage": True},
@@ -83,7 +83,7 @@ class Chat(Completions):
 
     def body(self, ask: Ask) -> Json:
         schema = {"name": "place", "schema": SCHEMA, "strict": True}
-        return self._options(ask) | _given(
+        return self._options(ask) | _truthy(
             messages=[{"role": "user", "content": ask.prompt}],
             response_format=ask.schema and {"type": "json_schema", "json_schema": schema},
             tools=ask.tool and [{"type": "function", "function": TOOL | {"parameters": SCHEMA}}],
@@ -107,7 +107,7 @@ class Messages(Api):
     headers = {"anthropic-version": "2023-06-01"}
 
     def body(self, ask: Ask) -> Json:
-        return _given(
+        return _truthy(
             messages=[{"role": "user", "content": ask.prompt}],
             stop_sequences=list(ask.stop),
             output_config=ask.schema and {"format": {"type": "json_schema", "schema": SCHEMA}},
@@ -121,7 +121,7 @@ class Messages(Api):
         choice, event = reply.choice(), event.get("message") or event
         reply.closed |= event.get("type") == "message_stop"
         usage = event.get("usage") or {}
-        if "input_tokens" in usage:
+        if usage.get("input_tokens") is not None:
             names = "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"
             reply.prompt_tokens = sum(usage.get(name) or 0 for name in names)
         reply.tokens = usage.get("output_tokens", reply.tokens)
@@ -147,7 +147,7 @@ class Responses(Api):
 
     def body(self, ask: Ask) -> Json:
         schema = {"type": "json_schema", "name": "place", "schema": SCHEMA, "strict": True}
-        return {"input": ask.prompt, "store": False} | _given(
+        return {"input": ask.prompt, "store": False} | _truthy(
             text=ask.schema and {"format": schema},
             tools=ask.tool and [{"type": "function", "parameters": SCHEMA} | TOOL],
             tool_choice=ask.tool,
@@ -191,7 +191,7 @@ class Responses(Api):
         reply.total_tokens = usage.get("total_tokens")
 
 
-def _given(**fields: Any) -> Json:
+def _truthy(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value}
 
 

@@ -12,13 +12,16 @@ from yarl import URL
 
 from lastword.check.apis import APIS, DONE, Api
 from lastword.check.replies import Reply
-from lastword.check.verdicts import Fault, Refused, Skip
+from lastword.check.verdicts import Failed, Fault, Refused, Skip
 from lastword.core.errors import LastwordError
 from lastword.core.events import Json
 from lastword.network import Client, read_at_most
 
+BUDGET_SPENT = "the token budget is spent"
 _SECONDS = 120
 _BYTES = 4 << 20
+_BUSY = (429, 502, 503, 504, 529)
+_PAUSE_SECONDS = 2.0
 
 
 class Endpoint:
@@ -52,7 +55,7 @@ class Endpoint:
 
     async def ask(self, api: Api, body: Json, most_tokens: int) -> Reply:
         if self.spent + most_tokens > self.budget:
-            raise Skip("the token budget is spent")
+            raise Skip(BUDGET_SPENT)
         self.spent += most_tokens
         try:
             data = await self._send(api, api.path, json.dumps(body).encode())
@@ -65,8 +68,16 @@ class Endpoint:
                 if event != DONE and (event.get("error") or event.get("type") == "error"):
                     raise Fault("the server reported an error", "a reply", self._shown(event))
                 api.read(reply, event)
+            reply.settle_counts()
             self.spent += max(reply.tokens or most_tokens, 0) - most_tokens
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        except (
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            ArithmeticError,
+            RecursionError,
+        ):
             raise Fault("the reply cannot be read", "the API's JSON", self._shown(data)) from None
         return reply
 
@@ -88,6 +99,17 @@ class Endpoint:
         )
 
     async def _send(self, api: Api, path: str, data: bytes | None) -> bytes:
+        status, body = await self._exchange(api, path, data)
+        if status in _BUSY:
+            await asyncio.sleep(_PAUSE_SECONDS)
+            status, body = await self._exchange(api, path, data)
+        if 300 <= status < 500 or status in (501, *_BUSY):
+            raise Refused(status, self._shown(body))
+        if status != 200:
+            raise Failed("the server failed", "HTTP 200", f"{status}: {self._shown(body)}")
+        return body
+
+    async def _exchange(self, api: Api, path: str, data: bytes | None) -> tuple[int, bytes]:
         try:
             async with (
                 asyncio.timeout(_SECONDS),
@@ -95,18 +117,13 @@ class Endpoint:
                     self.url + path, self._headers(api, self._key), data
                 ) as http,
             ):
-                body = await read_at_most(http, _BYTES)
+                return http.status, await read_at_most(http, _BYTES)
         except aiohttp.ClientConnectorError as error:
             raise LastwordError(f"cannot reach {self.url}: {error.os_error}") from None
         except TimeoutError:
             raise Skip(f"no whole reply came in {_SECONDS} seconds") from None
         except aiohttp.ClientError as error:
             raise Fault("the connection broke", "a whole reply", type(error).__name__) from None
-        if 300 <= http.status < 500 or http.status == 501:
-            raise Refused(http.status, self._shown(body))
-        if http.status != 200:
-            raise Fault("the server failed", "HTTP 200", f"{http.status}: {self._shown(body)}")
-        return body
 
     def _shown(self, said: object) -> str:
         """A server may quote the key in an error."""

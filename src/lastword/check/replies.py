@@ -67,7 +67,7 @@ class Choice:
 
     def end(self, reason: str | None, meanings: dict[str, Finish]) -> None:
         if reason:
-            self.reasons.append(reason)
+            self.reasons.append(str(reason))
             self.finish = meanings.get(reason)
 
 
@@ -82,6 +82,13 @@ class Reply:
 
     def choice(self, index: int = 0) -> Choice:
         return self.choices.setdefault(index, Choice())
+
+    def settle_counts(self) -> None:
+        """Raises for one that is no number."""
+        counts = self.prompt_tokens, self.tokens, self.total_tokens
+        self.prompt_tokens, self.tokens, self.total_tokens = (
+            c if c is None else int(c) for c in counts
+        )
 
     @property
     def text(self) -> str:

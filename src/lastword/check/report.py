@@ -10,6 +10,7 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
+from lastword.check.endpoint import BUDGET_SPENT
 from lastword.check.probes.probe import Rule
 from lastword.check.running import Findings, Outcome, Settings, Status, run
 
@@ -18,7 +19,7 @@ _TITLES = {Rule.CONTRACT: "The API's own contract", Rule.STRICT: "lastword's str
 
 
 def check_and_report(settings: Settings, *, as_json: bool) -> bool:
-    """Returns whether nothing failed."""
+    """Returns whether the server could be checked, and nothing failed."""
     errors = Console(stderr=True)
     errors.print(
         f"This spends at most {settings.budget:,} output tokens.", style="dim", highlight=False
@@ -32,7 +33,9 @@ def check_and_report(settings: Settings, *, as_json: bool) -> bool:
         print(msgspec.json.format(msgspec.json.encode(findings).decode()))
     else:
         _show(findings, Console(markup=False, highlight=False, emoji=False))
-    return all(result.status is not Status.FAIL for result in findings.results)
+    statuses = {result.status for result in findings.results}
+    finished = all(result.reason != BUDGET_SPENT for result in findings.results)
+    return finished and Status.PASS in statuses and Status.FAIL not in statuses
 
 
 def _show(findings: Findings, console: Console) -> None:
@@ -46,14 +49,14 @@ def _show(findings: Findings, console: Console) -> None:
     for rule, results in by_rule.items():
         if results:
             console.print(_table(_TITLES[rule], results))
-    skipped: defaultdict[str | None, dict[str, None]] = defaultdict(dict)
+    skipped: defaultdict[tuple[str, str | None], list[str]] = defaultdict(list)
     for result in findings.results:
         if result.status is Status.SKIPPED:
-            skipped[result.reason][result.probe] = None
+            skipped[result.api, result.reason].append(result.probe)
     for api, why in findings.unchecked.items():
         say(f"Not checked: {api}, since {why}", "dim")
-    for reason, names in skipped.items():
-        say(f"Skipped, since {reason}: {', '.join(names)}", "dim")
+    for (api, reason), names in skipped.items():
+        say(f"Skipped on {api}, since {reason}: {', '.join(names)}", "dim")
     for result in findings.results:
         if result.status is Status.FAIL:
             say(f"\n{result.probe} on {result.api} ({result.rule}): {result.claim}", "bold red")

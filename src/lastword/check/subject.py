@@ -8,7 +8,7 @@ from typing import Any
 from lastword.check.apis import Api
 from lastword.check.endpoint import Endpoint
 from lastword.check.replies import Ask, Reply
-from lastword.check.verdicts import Refused, Skip
+from lastword.check.verdicts import Failed, Refused, Skip
 from lastword.core.events import Json
 
 PLAIN = (
@@ -59,6 +59,13 @@ class Subject:
         if ask not in self._replies:
             self._replies[ask] = await self._send(ask)
         return self._replies[ask]
+
+    async def try_extension(self, prompt: str, **options: Any) -> Reply:
+        """Some servers answer 500 to what they lack."""
+        try:
+            return await self.ask(prompt, **options)
+        except Failed as failure:
+            raise Skip(f"the server answered {failure.actual}") from None
 
     async def thought(self, prompt: str, limit: int) -> Reply:
         """A reply that begins with reasoning."""

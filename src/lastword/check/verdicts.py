@@ -6,7 +6,7 @@ class Skip(Exception):
 
 
 class Refused(Skip):
-    """A 4xx. To refuse a request is not to answer it wrongly."""
+    """A 4xx, or overload. To refuse a request is not to answer it wrongly."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"the server refused the request with {status}: {message}")
@@ -17,6 +17,10 @@ class Fault(Exception):
     def __init__(self, what: str, expected: object, actual: object) -> None:
         super().__init__(what)
         self.expected, self.actual = expected, actual
+
+
+class Failed(Fault):
+    """A 500."""
 
 
 class Mismatch(Fault):

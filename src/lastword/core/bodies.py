@@ -2,12 +2,12 @@
 
 import json
 import re
-from typing import Any
 
 import msgspec
 
 from lastword.core.cursor import SPACE, Cursor, Reading, Sink
 from lastword.core.events import Json
+from lastword.core.schemas import property_schema, type_of, value_types
 from lastword.core.syntax import Tags
 
 _STRING_RUN = re.compile(r'[^"\\]+')
@@ -141,50 +141,8 @@ def _typed(raw: str, types: set[str]) -> str:
     """A raw value as JSON: itself if it reads as a type that the schema allows, else a string."""
     text = _PYTHON_WORDS.get(raw.strip(), raw.strip())
     try:
-        kind = _type_of(msgspec.json.decode(text))
+        kind = type_of(msgspec.json.decode(text))
     except (msgspec.DecodeError, RecursionError):
         return _quoted(raw)
     allowed = kind in types or (kind == "integer" and "number" in types)
     return text if "string" not in types or (allowed and kind != "string") else _quoted(raw)
-
-
-def _type_of(value: Any) -> str:
-    names = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array"}
-    return "null" if value is None else names.get(type(value), "object")
-
-
-def property_schema(schema: Json, key: str) -> Any:
-    properties = schema.get("properties")
-    return properties.get(key) if isinstance(properties, dict) else None
-
-
-def alternatives(schema: Any, root: Json) -> list[Json]:
-    """The schemas that a value may follow, with references and unions opened."""
-    found, seen, pending = [], set(), [schema]
-    while pending:
-        schema = pending.pop()
-        if not isinstance(schema, dict) or id(schema) in seen:
-            continue
-        seen.add(id(schema))
-        union = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
-        if isinstance(reference := schema.get("$ref"), str):
-            target: Any = root
-            for step in reference.split("/")[1:]:
-                target = target.get(step) if isinstance(target, dict) else None
-            pending.append(target)
-        elif isinstance(union, list):
-            pending += reversed(union)
-        else:
-            found.append(schema)
-    return found
-
-
-def value_types(schema: Any, root: Json) -> set[str]:
-    """The JSON types that a schema names. Empty if it names none."""
-    types: set[str] = set()
-    for option in alternatives(schema, root):
-        named = option.get("type", [])
-        listed = [option["const"]] if "const" in option else option.get("enum")
-        types.update(map(str, named if isinstance(named, list) else [named]))
-        types.update(map(_type_of, listed if isinstance(listed, list) else ()))
-    return types

@@ -15,7 +15,8 @@ _Size = Annotated[int, Meta(ge=1)]
 
 class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     body_bytes: _Size = 32 << 20
-    body_values: _Size = 4_000_000
+    body_brackets: _Size = 250_000
+    body_commas: _Size = 4_000_000
     body_depth: _Size = 200
     stops: _Size = 64
     stop_length: _Size = 1024

@@ -1,8 +1,12 @@
 """Stop sequences, cut to the character."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from lastword.core.matcher import Matcher
+
+_matcher_for = lru_cache(16)(Matcher)
+"""A request can have thousands of choices, all with the same stops."""
 
 
 class StopGate:
@@ -16,7 +20,7 @@ class StopGate:
     def __init__(self, stops: str | Sequence[str], *, include_stop: bool = False) -> None:
         self.matched: str | None = None
         """The stop that ended the text. Once it is set, nothing more comes through."""
-        self._matcher = Matcher([stops] if isinstance(stops, str) else stops)
+        self._matcher = _matcher_for((stops,) if isinstance(stops, str) else tuple(stops))
         self._include_stop = include_stop
         self._held = ""
         self._floor = 0

@@ -8,10 +8,10 @@ from typing import Any
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from lastword.core import bodies
 from lastword.core.errors import RequestError
 from lastword.core.events import Json
 from lastword.core.request import Constraint, Tool
+from lastword.core.schemas import alternatives, listed_values, value_types
 from lastword.core.syntax import CallSyntax, Tags
 from lastword.engine import schemas
 
@@ -95,10 +95,9 @@ class GrammarWriter:
     def _value(self, tags: Tags, schema: Any, root: Json) -> str:
         definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
         options = []
-        for option in bodies.alternatives(schema, root) or [{}]:
-            types = bodies.value_types(option, root)
-            listed = [option["const"]] if "const" in option else option.get("enum")
-            if listed:
+        for option in alternatives(schema, root) or [{}]:
+            types = value_types(option, root)
+            if listed := listed_values(option):
                 words = (v if isinstance(v, str) else json.dumps(v) for v in listed)
                 options += [self._text(word + tags.after_value) for word in words]
             elif "string" in types or not types:

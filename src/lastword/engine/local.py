@@ -128,7 +128,8 @@ class LocalModel:
             return list(map(partial(self._raw_prompt, request, limit), request.prompts)), Layout()
         if not self.conversations:
             message = (
-                "this model has no chat template: give one with --chat-template, or send a prompt"
+                "this model has no chat template: give one with --chat-template,"
+                " or send a plain prompt (over HTTP, to /v1/completions)"
             )
             raise RequestError(message, "messages")
         pieces, reasoning, starts_open = self.conversations.render(request)

@@ -65,14 +65,15 @@ class Engine:
         self.runner.close()
 
     def _run(self) -> None:
+        why = "the engine was stopped"
         try:
             while self._receive():
                 self._step()
         except Exception:
-            logs.exception("the engine stopped")
+            logs.exception(why := "the engine failed")
         with self._lock:
             self.alive, unfinished = False, list(self._open)
-        error = RequestError("the engine has stopped", status=503)
+        error = RequestError(why, status=503)
         for job in unfinished:
             job.deliver([End(0, Ending(Cause.ERROR), error), job.usage])
 

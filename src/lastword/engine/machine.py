@@ -38,6 +38,10 @@ def memory(cgroup: Path = _CGROUP) -> int:
     return int(min([psutil.virtual_memory().total, *limits]))
 
 
+def kv_budget(mib: int | None) -> int:
+    return mib << 20 if mib else memory() // 4
+
+
 def check_room(source: str, size: int, room: int, advice: str) -> None:
     if size > 0.9 * room:
         sizes = f"its weights need {size / 1e9:.3g} GB, and there are {room / 1e9:.3g} GB of memory"

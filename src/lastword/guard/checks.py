@@ -10,6 +10,7 @@ from lastword import logs
 from lastword.core.errors import RequestError
 from lastword.core.events import Detection
 from lastword.guard.detector import Context, Detector
+from lastword.network import Closed
 
 _BATCH = 64
 _WORD = re.compile(r"[^\W_]+")
@@ -56,7 +57,7 @@ class Check:
             except Exception as failure:
                 error = self._explain(failure)
                 logs.warning("a detector failed", detector=detector.id, status=error.status)
-                if not detector.fail_open:
+                if not detector.fail_open or isinstance(failure, Closed):
                     self._team.error = self._team.error or error
                     return
                 self._team.skipped.add(detector.id)
@@ -69,6 +70,8 @@ class Check:
         status, problem = 502, "failed"
         if isinstance(failure, TimeoutError):
             status, problem = 504, "timed out"
+        elif isinstance(failure, Closed):
+            status, problem = 503, "was cut off, since the server is stopping"
         elif isinstance(failure, RequestError):
             said = [] if self._team.hides else getattr(failure, "__notes__", [])
             status, problem = failure.status, ": ".join(filter(None, [failure.message, *said]))

@@ -27,12 +27,22 @@ class Classifier:
         except ImportError:
             raise ModelError("a model detector needs the extra: pip install '.[torch]'") from None
         try:
-            kinds = transformers.AutoConfig.from_pretrained(settings.source).architectures or [""]
+            config = transformers.AutoConfig.from_pretrained(
+                settings.source, trust_remote_code=False, attn_implementation="eager"
+            )
+            kinds = config.architectures or [""]
             self._by_token = kinds[0].endswith("ForTokenClassification")
             if not (self._by_token or kinds[0].endswith("ForSequenceClassification")):
                 raise ModelError(f"{settings.source} is neither a text nor a token classifier")
             task: Any = "token-classification" if self._by_token else "text-classification"
-            self._pipeline: Any = transformers.pipeline(task, settings.source, device="cpu")
+            self._pipeline: Any = transformers.pipeline(
+                task,
+                settings.source,
+                config=config,
+                device="cpu",
+                trust_remote_code=False,
+                model_kwargs={"attn_implementation": "eager"},
+            )
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot load the detector {settings.source}: {error}") from error
         config, tokenizer = self._pipeline.model.config, self._pipeline.tokenizer

@@ -12,7 +12,7 @@ from lastword.core.errors import RequestError
 from lastword.core.events import Detection, Json
 from lastword.guard.detector import Context
 from lastword.guard.settings import RemoteSettings
-from lastword.network import Client, read_at_most
+from lastword.network import Client, Closed, read_at_most
 from lastword.settings import secret
 
 _PATHS = {
@@ -92,6 +92,8 @@ class Remote:
                 url, context.headers | self._headers, data
             ) as response:
                 body = await read_at_most(response, _REPLY_LIMIT)
+        except Closed:
+            raise
         except aiohttp.ClientError as error:
             raise RequestError("cannot be reached", status=502) from error
         try:

@@ -13,6 +13,7 @@ from lastword.core.errors import LastwordError, RequestError
 from lastword.core.events import Event, Json
 from lastword.core.fold import Result
 from lastword.core.request import Request
+from lastword.settings import in_words
 
 T = TypeVar("T")
 
@@ -71,7 +72,7 @@ def checked(value: Any, kind: type[T], key: str = "") -> T:
     try:
         return convert(value, kind, key)
     except RequestError as error:
-        raise LastwordError(f"in the settings, {error.message}") from None
+        raise LastwordError(f"in the settings, {in_words(error.message)}") from None
 
 
 def stops(value: str | list[str] | None) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import asyncio
 import zlib
 from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from aiohttp import web
 from aiohttp.http_exceptions import LineTooLong
@@ -18,26 +18,38 @@ _SLOWEST = 16 << 10
 _COPIES = 4
 """A body's text is held as bytes, as strings, and as the prompt or request that is made of it."""
 _VALUE_BYTES = 64
+_CHOICE_BYTES = 4096
 _GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS
 
 
 class Admission:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.open = 0
         self.room = limits.request_memory_bytes
+        self.stopping = False
+        self._open = 0
+        self._idle = asyncio.Event()
+        self._idle.set()
 
     @contextmanager
     def ticket(self, http: web.Request) -> Iterator["Ticket"]:
-        if self.open >= self.limits.open_requests:
+        if self._open >= self.limits.open_requests:
             raise _overloaded(f"open_requests is {self.limits.open_requests}")
-        self.open += 1
+        self._open += 1
+        self._idle.clear()
         ticket = Ticket(self, http)
         try:
             yield ticket
         finally:
-            self.open -= 1
+            self._open -= 1
             self.room += ticket.charged
+            if not self._open:
+                self._idle.set()
+
+    async def drain(self, seconds: float) -> None:
+        self.stopping = True
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._idle.wait(), seconds)
 
 
 def _overloaded(limit: str) -> RequestError:
@@ -72,24 +84,25 @@ class Ticket:
         )
 
     def decode(self, data: bytes) -> Json:
-        containers = self.weigh(data)
+        """Tiny values take many times their size once decoded, so they are counted first."""
+        objects, commas = data.count(b"[") + data.count(b"{"), data.count(b",")
+        for count, limit, what in (
+            (objects, self._limits.body_brackets, "opening brackets"),
+            (commas, self._limits.body_commas, "commas"),
+        ):
+            if count > limit:
+                raise RequestError(f"the body has {count} {what}; the limit is {limit}", status=413)
+        self._charge((_COPIES - 1) * len(data) + _VALUE_BYTES * (objects + commas))
         body = decode_body(data)
-        if containers > self._limits.body_depth:
+        if objects > self._limits.body_depth:
             within_depth("the body", body, self._limits.body_depth)
         return body
 
-    def weigh(self, data: bytes) -> int:
-        """Charge for JSON before it is decoded, since tiny values then take many times their size.
+    def hold_stored(self, data: bytes) -> None:
+        self._charge(_COPIES * len(data))
 
-        Returns the most arrays and objects that it can hold.
-        """
-        containers = data.count(b"[") + data.count(b"{")
-        if (values := containers + data.count(b",")) > self._limits.body_values:
-            limit = self._limits.body_values
-            message = f"the body has more than the limit of {limit} commas and opening brackets"
-            raise RequestError(message, status=413)
-        self._charge((_COPIES - 1) * len(data) + _VALUE_BYTES * values)
-        return containers
+    def hold_choices(self, count: int) -> None:
+        self._charge(_CHOICE_BYTES * (count - 1))
 
     def _charge(self, size: int) -> None:
         limit = self._limits.request_memory_bytes

@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 
 from lastword import logs
+from lastword.core.errors import RequestError
 from lastword.protocols import chat, messages, orchestrator
-from lastword.server import metrics
+from lastword.server import metrics, page
 from lastword.server.access import Access
 from lastword.server.admission import TICKET, Admission
 from lastword.server.config import Config
@@ -17,6 +18,13 @@ from lastword.server.routes import Routes
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
+STOP = web.AppKey[Callable[[], Awaitable[None]]]("stop")
+"""Gives open requests time to finish, and ends the rest with an error."""
+_LAST_WORDS_SECONDS = 2.0
+"""After the drain, how long a stream has to deliver its error."""
+_UNCOUNTED = {"/health", "/ready", "/metrics", *page.FILES}
+"""These answer under any load."""
+
 
 def make_app(models: Models, config: Config, access: Access) -> web.Application:
     routes, admission = Routes(models, config), Admission(config.limits)
@@ -24,10 +32,12 @@ def make_app(models: Models, config: Config, access: Access) -> web.Application:
     @web.middleware
     async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
+            if admission.stopping:
+                raise RequestError("the server is stopping", status=503)
             if access.is_preflight(request):
                 return web.Response(status=204)
             request[CALLER] = access.caller(request)
-            if request.method != "POST":  # So that probes and metrics answer under any load.
+            if request.path in _UNCOUNTED:
                 return await handler(request)
             with admission.ticket(request) as request[TICKET], metrics.OPEN.track_inprogress():
                 response = await handler(request)
@@ -44,9 +54,16 @@ def make_app(models: Models, config: Config, access: Access) -> web.Application:
         ids = {"x-request-id": request_id, "request-id": request_id}
         response.headers.update(ids | access.cors_headers(http))
 
+    async def stop() -> None:
+        await admission.drain(config.drain_seconds)
+        await routes.interrupt()
+        await admission.drain(_LAST_WORDS_SECONDS)
+        await routes.close()
+
     app = web.Application(middlewares=[admit])
+    app[STOP] = stop
     app.on_response_prepare.append(add_headers)
-    app.on_cleanup.append(routes.close)
+    app.on_startup.append(routes.try_store)
     app.add_routes(routes.table())
     return app
 

@@ -1,18 +1,17 @@
 """The response cache. It holds events, so a hit replays the true ending in any protocol."""
 
 import hashlib
-from contextlib import aclosing
+from collections.abc import Callable
+from contextlib import aclosing, suppress
 
 import msgspec
 from msgspec import Struct
 
-from lastword import logs
 from lastword.backend import Backend, Stream, on_success
 from lastword.core.errors import RequestError
 from lastword.core.events import Content, End, Ending, Event, Usage
 from lastword.core.fold import Result
 from lastword.core.request import Request
-from lastword.server import metrics
 from lastword.server.stores import Store
 
 
@@ -28,7 +27,9 @@ class _Entry(Struct):
         return [self.usage, *self.content, *ends, self.usage]
 
 
-async def cached(store: Store, backend: Backend, request: Request) -> Stream:
+async def cached(
+    store: Store, backend: Backend, request: Request, looked_up: Callable[[bool], None]
+) -> Stream:
     """A store that is down only makes it a miss."""
     identity = msgspec.json.encode((request.caller, request.model, backend.fingerprint(request)))
     key = f"lastword:cache:1:{hashlib.sha256(identity).hexdigest()}"
@@ -38,16 +39,14 @@ async def cached(store: Store, backend: Backend, request: Request) -> Stream:
             return
         content = [event for choice in result.choices for event in choice.events]
         entry = _Entry(content, [choice.ending for choice in result.choices], result.usage)
-        try:
+        with suppress(RequestError):
             await store.put(key, msgspec.json.encode(entry))
-        except RequestError:
-            logs.warning("the response cache cannot be reached")
 
     try:
         hit = await store.get(key)
     except RequestError:
         hit = None
-    metrics.LOOKUPS.labels("hit" if hit else "miss").inc()
+    looked_up(bool(hit))
     if hit:
         yield msgspec.json.decode(hit, type=_Entry).events()
         return

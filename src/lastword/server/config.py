@@ -2,16 +2,25 @@
 
 import tomllib
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from lastword.core.errors import LastwordError
 from lastword.core.events import Json
 from lastword.core.limits import Limits
 from lastword.formats.records import FORMATS
-from lastword.protocols.codec import checked
-from lastword.settings import EngineSettings, Policy, Positive, Seconds, UpstreamSettings
+from lastword.protocols.codec import checked, overlay
+from lastword.settings import (
+    EngineSettings,
+    LogFormat,
+    Policy,
+    Positive,
+    Seconds,
+    UpstreamSettings,
+    shaped,
+)
 
 ANY_NAME = "*"
 """The model that takes every name which no other has, and passes the name on."""
@@ -38,12 +47,22 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     port: Annotated[int, Meta(ge=0, le=65535)] = 8000
     api_keys_env: str | None = None
     """The variable that holds the callers' keys, separated by commas."""
-    allowed_origins: tuple[Annotated[str, Meta(pattern=r"^[\w-]+://[^/*\s]+/?$")], ...] = ()
+    allowed_origins: tuple[
+        Annotated[
+            str,
+            shaped(
+                r"^[\w-]+://[^/*\s]+/?$", "an origin such as https://app.example, with no * or path"
+            ),
+        ],
+        ...,
+    ] = ()
     tls: Certificate | None = None
     workers: Annotated[int, Meta(ge=1, le=256)] = 1
     drain_seconds: Annotated[float, Meta(ge=0)] = 10
-    log_format: Literal["text", "json"] = "text"
-    redis: Annotated[str, Meta(pattern=r"^(rediss?|unix)://")] | None = None
+    log_format: LogFormat = "text"
+    redis: (
+        Annotated[str, shaped(r"^(rediss?|unix)://", "a URL such as redis://HOST:6379")] | None
+    ) = None
     limits: Limits = Limits()
     cache: Retention | None = None
     responses: Retention = Retention()
@@ -68,6 +87,16 @@ def _model(name: str, table: Json) -> LocalSettings | UpstreamSettings:
     if settings.format and settings.format not in FORMATS:
         raise LastwordError(f"in the settings, {key}.format must be one of: {', '.join(FORMATS)}")
     return settings
+
+
+def combined(table: Json, flags: Json, named: dict[str, Json], engine: Json) -> Config:
+    """A file's table under the flags: its own, those of the models named, and every local model's."""
+    config = checked(overlay(table, flags), Config)
+    models = dict(config.models)
+    for name, given in named.items():
+        models[name] = models.get(name, {} if name == ANY_NAME else {"source": name}) | given
+    local = {name: each | engine for name, each in models.items() if "source" in each}
+    return replace(config, models=models | local)
 
 
 def read_file(path: Path) -> Json:

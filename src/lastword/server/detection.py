@@ -21,7 +21,7 @@ from lastword.protocols import chat, orchestrator
 from lastword.protocols.codec import convert, encode
 from lastword.server import metrics
 from lastword.server.admission import TICKET
-from lastword.server.exchange import as_request_error, json_response
+from lastword.server.exchange import as_request_error, json_response, require_type
 from lastword.server.models import Models
 
 Words = Annotated[str, Meta(min_length=1)]
@@ -64,11 +64,6 @@ _ROUTES: dict[str, tuple[type[_Body], str]] = {
     "context": (_Context, "text_context_doc"),
     "generated": (_Generated, "text_generation"),
 }
-
-
-def require_type(http: web.Request, content_type: str) -> None:
-    if http.content_type != content_type:
-        raise RequestError(f"the content type must be {content_type}", status=415)
 
 
 class DetectionRoutes:
@@ -120,6 +115,8 @@ class DetectionRoutes:
 
     async def _stream(self, http: web.Request) -> web.StreamResponse:
         require_type(http, "application/x-ndjson")
+        if http.headers.get("Content-Encoding", "identity") != "identity":
+            raise RequestError("a streamed body cannot be compressed", status=415)
         response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
         await response.prepare(http)
         frames = _Frames()

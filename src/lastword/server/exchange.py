@@ -31,6 +31,11 @@ def json_response(
     )
 
 
+def require_type(http: web.Request, content_type: str) -> None:
+    if http.content_type != content_type:
+        raise RequestError(f"the content type must be {content_type}", status=415)
+
+
 async def respond(
     http: web.Request, codec: Codec, request: Request, stream: Stream
 ) -> web.StreamResponse:

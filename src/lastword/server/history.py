@@ -1,6 +1,5 @@
 """Stored responses. Each belongs to the key that made it, and holds its whole conversation."""
 
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -13,6 +12,7 @@ from lastword.core.fold import Result
 from lastword.core.request import Request
 from lastword.protocols import responses
 from lastword.protocols.codec import convert, encode
+from lastword.server.admission import Ticket
 from lastword.server.stores import Store
 
 
@@ -36,12 +36,11 @@ class History:
     def __init__(self, store: Store) -> None:
         self.store = store
 
-    async def expand(self, body: Json, caller: str, charge: Callable[[bytes], object]) -> Json:
+    async def expand(self, body: Json, caller: str, ticket: Ticket) -> Json:
         """The body, with the conversation of its `previous_response_id` ahead of its own input."""
         if not (previous := body.get("previous_response_id")):
             return body
-        charge(data := await self._load(convert(previous, str, "previous_response_id"), caller))
-        stored = msgspec.json.decode(data, type=_Stored)
+        stored = await self._load(convert(previous, str, "previous_response_id"), caller, ticket)
         return body | {"input": [*stored.input, *stored.response["output"], *_items(body)]}
 
     def recorded(self, request: Request, stream: Stream) -> Stream:
@@ -56,18 +55,19 @@ class History:
             else on_success(request, stream, keep)
         )
 
-    async def get(self, response_id: str, caller: str) -> Json:
-        return msgspec.json.decode(await self._load(response_id, caller), type=_Stored).response
+    async def get(self, response_id: str, caller: str, ticket: Ticket) -> Json:
+        return (await self._load(response_id, caller, ticket)).response
 
     async def delete(self, response_id: str, caller: str) -> Json:
         if not await self.store.delete(_key(response_id, caller)):
             raise _missing(response_id)
         return {"id": response_id, "object": "response", "deleted": True}
 
-    async def _load(self, response_id: str, caller: str) -> bytes:
+    async def _load(self, response_id: str, caller: str, ticket: Ticket) -> _Stored:
         if not (data := await self.store.get(_key(response_id, caller))):
             raise _missing(response_id)
-        return data
+        ticket.hold_stored(data)
+        return msgspec.json.decode(data, type=_Stored)
 
 
 def _key(response_id: str, caller: str) -> str:

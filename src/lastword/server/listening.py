@@ -12,11 +12,8 @@ from aiohttp import web
 
 from lastword import logs
 from lastword.core.errors import LastwordError
+from lastword.server.app import STOP
 from lastword.server.config import Certificate, Config
-from lastword.server.models import Models
-
-_LAST_WORDS_SECONDS = 2.0
-"""After the drain, how long a stream has to deliver its error."""
 
 
 def _without_quotes(record: logging.LogRecord) -> bool:
@@ -31,7 +28,7 @@ _CONNECTIONS.addFilter(_without_quotes)
 
 
 @asynccontextmanager
-async def listening(app: web.Application, models: Models, config: Config) -> AsyncIterator[str]:
+async def listening(app: web.Application, config: Config) -> AsyncIterator[str]:
     """Serve within the block, which is given the base URL."""
     runner = web.AppRunner(
         app,
@@ -40,7 +37,7 @@ async def listening(app: web.Application, models: Models, config: Config) -> Asy
         access_log=None,
         logger=_CONNECTIONS,
         keepalive_timeout=config.limits.client_seconds,  # This also bounds the wait for headers.
-        shutdown_timeout=config.drain_seconds + _LAST_WORDS_SECONDS,
+        shutdown_timeout=0.2,
     )
     await runner.setup()
     try:
@@ -51,16 +48,8 @@ async def listening(app: web.Application, models: Models, config: Config) -> Asy
         finally:
             server.close()
     finally:
-        # Requests get time to finish. Closing the models then ends the rest with an error.
-        connections = runner.server.connections if runner.server else []
-        cleanup = asyncio.ensure_future(runner.cleanup())
-        await asyncio.wait([cleanup], timeout=config.drain_seconds)
-        await models.close()
-        await asyncio.wait([cleanup], timeout=_LAST_WORDS_SECONDS)
-        for connection in connections:
-            if connection.transport:
-                connection.transport.abort()
-        await cleanup
+        await app[STOP]()  # First, since aiohttp's own shutdown discards bodies still on their way.
+        await runner.cleanup()
 
 
 async def _open(runner: web.AppRunner, config: Config) -> asyncio.Server:
@@ -93,7 +82,8 @@ def _context(certificate: Certificate) -> ssl.SSLContext:
         context.load_cert_chain(certificate.cert_path, certificate.key_path, password="")
     except OSError as error:
         files = " and ".join(filter(None, (certificate.cert_path, certificate.key_path)))
+        advice = "" if certificate.key_path else ". If the key is in another file, give --tls-key"
         raise LastwordError(
-            f"cannot load a certificate and its key from {files}: {error}"
+            f"cannot load a certificate and its key from {files}: {error}{advice}"
         ) from None
     return context

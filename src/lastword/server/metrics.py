@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import prometheus_client as prometheus
 from prometheus_client import Counter, Gauge, Histogram, multiprocess
@@ -12,6 +12,9 @@ from prometheus_client.registry import Collector
 
 from lastword.core.events import Cause
 from lastword.journal import Entry
+
+if TYPE_CHECKING:
+    from lastword.engine.loop import Engine
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 """The variable that makes several processes add up their counts."""
@@ -32,40 +35,51 @@ _FIRST = Histogram(
 _WHOLE = Histogram("request_seconds", "To the last ending.", ["model"], buckets=_SECONDS, **_NAMED)
 DETECTIONS = Counter("detections", "What detectors found.", ["detector", "side"], **_NAMED)
 FAILURES = Counter("upstream_failures", "Tries that a replica failed.", ["model"], **_NAMED)
-LOOKUPS = Counter("response_cache_lookups", "Hits and misses.", ["result"], **_NAMED)
+_LOOKUPS = Counter("response_cache_lookups", "Hits and misses.", ["result"], **_NAMED)
 ERRORS = Counter("http_errors", "Replies with an error status.", ["route", "status"], **_NAMED)
-OPEN = Gauge("open_requests", "POST requests in hand.", multiprocess_mode="livesum", **_NAMED)
+OPEN = Gauge("open_requests", "Requests in hand.", multiprocess_mode="livesum", **_NAMED)
 
 
-def observe(model: str, entry: Entry, *, upstream: bool) -> None:
-    for cause in entry.causes:
-        _ENDINGS.labels(model, cause.value).inc()
-    for ending in entry.endings:
-        if ending.empty_because:
-            _EMPTY.labels(model, ending.empty_because.value).inc()
-        repairs = (
-            ("limit_inferred", ending.inferred),
-            ("stop_enforced", ending.cause is Cause.STOP_SEQUENCE),
-            ("usage_estimated", ending.usage_estimated),
-            ("failure_reported", ending.cause is Cause.ERROR),
-        )
-        for repair in (name for name, made in repairs if made and upstream):
-            _REPAIRS.labels(model, repair).inc()
-    for kind in ("prompt", "cached", "completion", "reasoning"):
-        if (count := getattr(entry.usage, f"{kind}_tokens")) > 0:
-            _TOKENS.labels(model, kind).inc(count)
-    for labels, count in entry.detections.items():
-        DETECTIONS.labels(*labels).inc(count)
-    if entry.first_seconds is not None:
-        _FIRST.labels(model).observe(entry.first_seconds)
-    _WHOLE.labels(model).observe(entry.seconds)
+class Observer:
+    """Counts one request."""
+
+    def __init__(self, model: str, *, repairing: bool) -> None:
+        self._model, self._repairing = model, repairing
+
+    def looked_up(self, hit: bool) -> None:
+        _LOOKUPS.labels("hit" if hit else "miss").inc()
+        self._repairing &= not hit
+
+    def __call__(self, entry: Entry) -> None:
+        model = self._model
+        for cause in entry.causes:
+            _ENDINGS.labels(model, cause.value).inc()
+        for ending in entry.endings:
+            if ending.empty_because:
+                _EMPTY.labels(model, ending.empty_because.value).inc()
+            repairs = (
+                ("limit_inferred", ending.inferred),
+                ("stop_enforced", ending.cause is Cause.STOP_SEQUENCE),
+                ("usage_estimated", ending.usage_estimated),
+                ("failure_reported", ending.cause is Cause.ERROR),
+            )
+            for repair in (name for name, made in repairs if made and self._repairing):
+                _REPAIRS.labels(model, repair).inc()
+        for kind in ("prompt", "cached", "completion", "reasoning"):
+            if (count := getattr(entry.usage, f"{kind}_tokens")) > 0:
+                _TOKENS.labels(model, kind).inc(count)
+        for labels, count in entry.detections.items():
+            DETECTIONS.labels(*labels).inc(count)
+        if entry.first_seconds is not None:
+            _FIRST.labels(model).observe(entry.first_seconds)
+        _WHOLE.labels(model).observe(entry.seconds)
 
 
 class _Now(Collector):
     """What is read when it is asked for."""
 
-    def __init__(self, backends: Mapping[str, object]) -> None:
-        self._engines = {name: b.engine for name, b in backends.items() if hasattr(b, "engine")}
+    def __init__(self, engines: "Mapping[str, Engine]") -> None:
+        self._engines = engines
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         yield GaugeMetricFamily(
@@ -86,12 +100,12 @@ class _Now(Collector):
         yield from (requests, blocks)
 
 
-def render(backends: Mapping[str, object]) -> bytes:
+def render(engines: "Mapping[str, Engine]") -> bytes:
     registry = prometheus.CollectorRegistry()
     if SHARED_FOLDER in os.environ:  # One process's own figures would mislead.
         multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
     else:
-        parts: Iterable[Any] = _OWN, _Now(backends), prometheus.PROCESS_COLLECTOR
+        parts: Iterable[Any] = _OWN, _Now(engines), prometheus.PROCESS_COLLECTOR
         for part in parts:
             registry.register(part)
     return prometheus.generate_latest(registry)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import TYPE_CHECKING, cast
 
 from lastword.backend import Backend
 from lastword.core.errors import RequestError
@@ -10,6 +11,9 @@ from lastword.server import metrics
 from lastword.server.config import ANY_NAME, Config, LocalSettings
 from lastword.settings import Policy, secret
 from lastword.upstream.client import Upstream
+
+if TYPE_CHECKING:
+    from lastword.engine.local import LocalModel
 
 Source = Backend | Callable[[], Backend]
 """A backend, or the slow work of loading one."""
@@ -46,11 +50,10 @@ class Models:
     def ready(self) -> bool:
         return all(name in self.backends and self.backends[name].ready for name in self.names)
 
-    async def listed(self) -> dict[str, Backend | None]:
-        listed = {name: self.backends.get(name) for name in self.names if name != ANY_NAME}
-        if isinstance(passing := self.backends.get(ANY_NAME), Upstream):
-            return dict.fromkeys(await passing.model_names(), passing) | listed
-        return listed
+    async def listed(self) -> list[str]:
+        passing = self.backends.get(ANY_NAME)
+        theirs = await passing.model_names() if isinstance(passing, Upstream) else []
+        return [name for name in dict.fromkeys([*theirs, *self.names]) if name != ANY_NAME]
 
     def entry(self, name: str) -> str:
         """The name in the config that serves a requested name."""
@@ -69,8 +72,11 @@ class Models:
             raise RequestError("the server is stopping", status=503)
         return name if entry == ANY_NAME else entry, self.backends[entry]
 
-    def is_upstream(self, entry: str) -> bool:
-        return isinstance(self.backends.get(entry), Upstream)
+    @property
+    def local(self) -> "dict[str, LocalModel]":
+        """Those that run here, and are loaded."""
+        own = {name: b for name, b in self.backends.items() if not isinstance(b, Upstream)}
+        return cast("dict[str, LocalModel]", own)
 
     async def close(self) -> None:
         for loaded in self._loaded.values():

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
@@ -10,6 +11,7 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from lastword.backend import Backend
+from lastword.core.errors import RequestError
 from lastword.core.events import Json
 from lastword.core.request import Request
 from lastword.guard.catalog import Catalog
@@ -23,8 +25,8 @@ from lastword.server import exchange, metrics, page
 from lastword.server.admission import TICKET
 from lastword.server.caching import cached
 from lastword.server.config import Config, Retention
-from lastword.server.detection import DetectionRoutes, require_type
-from lastword.server.exchange import CALLER, REQUEST_ID, json_response
+from lastword.server.detection import DetectionRoutes
+from lastword.server.exchange import CALLER, REQUEST_ID, json_response, require_type
 from lastword.server.history import History
 from lastword.server.models import Models
 from lastword.server.stores import MemoryStore, RedisStore, Store
@@ -84,10 +86,19 @@ class Routes:
             web.get("/metrics", self.metrics),
         ]
 
-    async def close(self, _: web.Application) -> None:
+    async def try_store(self, _: web.Application) -> None:
+        """So that a wrong Redis URL is logged at the start. It may yet come up, so it is no error."""
+        with suppress(RequestError):
+            await self._history.store.get("lastword:probe")
+
+    async def interrupt(self) -> None:
+        """Whatever waits for a detector or a model ends with an error."""
+        await self.catalog.close()
+        await self._models.close()
+
+    async def close(self) -> None:
         for store in filter(None, (self._cache, self._history.store)):
             await store.close()
-        await self.catalog.close()
 
     def passed_headers(self, http: web.Request) -> dict[str, str]:
         passed = _headers(http, self._config.passthrough_headers)
@@ -113,16 +124,21 @@ class Routes:
             require_type(http, "application/json")
         body, stored = await http[TICKET].json(), codec is responses.CODEC
         if stored:
-            body = await self._history.expand(body, http[CALLER], http[TICKET].weigh)
+            body = await self._history.expand(body, http[CALLER], http[TICKET])
         request = codec.read(body)
         entry = self._models.entry(request.model)
         request, backend = await self._address(http, request)
-        http[REQUEST_ID] = request.id
-        stream = cached(self._cache, backend, request) if self._cache else backend.generate(request)
+        http[TICKET].hold_choices(request.choices)
+        observer = metrics.Observer(entry, repairing=entry not in self._models.local)
+        stream = (
+            cached(self._cache, backend, request, observer.looked_up)
+            if self._cache
+            else backend.generate(request)
+        )
         if stored:
             stream = self._history.recorded(request, stream)
-        observe = partial(metrics.observe, entry, upstream=self._models.is_upstream(entry))
-        return await exchange.respond(http, codec, request, journaled(request, stream, observe))
+        http[REQUEST_ID] = request.id
+        return await exchange.respond(http, codec, request, journaled(request, stream, observer))
 
     async def count_tokens(self, http: web.Request) -> web.Response:
         request, backend = await self._address(
@@ -131,14 +147,16 @@ class Routes:
         return json_response({"input_tokens": await backend.count_tokens(request)})
 
     async def get_response(self, http: web.Request) -> web.Response:
-        return json_response(await self._history.get(http.match_info["id"], http[CALLER]))
+        return json_response(
+            await self._history.get(http.match_info["id"], http[CALLER], http[TICKET])
+        )
 
     async def delete_response(self, http: web.Request) -> web.Response:
         return json_response(await self._history.delete(http.match_info["id"], http[CALLER]))
 
-    def _card(self, name: str, backend: Backend | None) -> Json:
+    def _card(self, name: str) -> Json:
         """One object that both OpenAI's and Anthropic's clients can read."""
-        context = getattr(backend, "context", None)
+        context = local.context if (local := self._models.local.get(name)) else None
         return {
             "id": name,
             "object": "model",
@@ -153,11 +171,12 @@ class Routes:
         }
 
     async def list_models(self, _: web.Request) -> web.Response:
-        cards = [self._card(*pair) for pair in (await self._models.listed()).items()]
+        cards = list(map(self._card, await self._models.listed()))
         return json_response({"object": "list", "data": cards, "has_more": False})
 
     async def show_model(self, http: web.Request) -> web.Response:
-        return json_response(self._card(*await self._models.find(http.match_info["name"])))
+        name, _ = await self._models.find(http.match_info["name"])
+        return json_response(self._card(name))
 
     async def health(self, _: web.Request) -> web.Response:
         return json_response({"status": "alive", "lastword": self._version})
@@ -167,5 +186,5 @@ class Routes:
         return json_response({"status": "ready" if ready else "not ready"}, 200 if ready else 503)
 
     async def metrics(self, _: web.Request) -> web.Response:
-        body = metrics.render(self._models.backends)
+        body = metrics.render({name: each.engine for name, each in self._models.local.items()})
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import gc
 import multiprocessing
+import os
 import resource
 import signal
 import sys
@@ -29,6 +30,8 @@ from lastword.settings import secret
 
 def run(config: Config, keys: Sequence[str], *, no_auth: bool) -> None:
     """Serve until SIGINT or SIGTERM."""
+    if not all(key.strip() for key in keys):
+        raise LastwordError("--api-key is empty")
     listed = (secret(config.api_keys_env, "api_keys_env") or "").split(",")
     keys = [key.strip() for key in (*keys, *listed) if key.strip()]
     if not (keys or no_auth or is_loopback(config.host)):
@@ -62,14 +65,25 @@ async def _serve(app: web.Application, models: Models, config: Config) -> None:
         for name, loader in models.loaders.items():
             models.provide(name, await _in_background(loader))
         gc.freeze()  # What is loaded stays, so later collections need not walk it.
-        logs.info("ready", url=f"{url}/v1", page=f"{url}/", models=",".join(models.names) or None)
+        logs.info(
+            "ready",
+            url=f"{url}/v1",
+            page=f"{url}/",
+            models=",".join(models.names) or None,
+            pid=os.getpid(),
+        )
         await asyncio.Event().wait()
 
-    async with listening(app, models, config) as url:
+    async with listening(app, config) as url:
         serving = asyncio.ensure_future(load(url))
         loop = asyncio.get_running_loop()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, serving.cancel)
+
+        def interrupted() -> None:
+            serving.cancel()
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C does not wait.
+
+        loop.add_signal_handler(signal.SIGINT, interrupted)
+        loop.add_signal_handler(signal.SIGTERM, serving.cancel)
         if parent := multiprocessing.parent_process():  # A worker does not outlive it.
             loop.add_reader(parent.sentinel, serving.cancel)
         with suppress(asyncio.CancelledError):

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Protocol
 
+from lastword import logs
 from lastword.core.errors import LastwordError, RequestError
 
 
@@ -95,4 +96,5 @@ class RedisStore:
         try:
             yield
         except self._failure as error:
+            logs.warning("Redis failed", error=type(error).__name__)
             raise RequestError("the Redis store cannot be reached", status=503) from error

@@ -1,6 +1,6 @@
 """The tokenizer's routes, in the shapes that vLLM's clients and lm-eval use."""
 
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 from msgspec import Struct
@@ -26,10 +26,10 @@ class TokenRoutes:
         self._models = models
 
     async def _local(self, name: Any) -> "LocalModel":
-        served, backend = await self._models.find(name or "")
-        if not hasattr(backend, "tokenizer"):
+        served, _ = await self._models.find(name or "")
+        if not (model := self._models.local.get(served)):
             raise RequestError(f"{served} does not run here, so it has no tokenizer here", "model")
-        return cast("LocalModel", backend)
+        return model
 
     async def tokenize(self, http: web.Request) -> web.Response:
         body = await http[TICKET].json()

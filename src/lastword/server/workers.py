@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import tempfile
+import threading
 from collections.abc import Callable
 from multiprocessing.connection import wait
 
@@ -25,10 +26,13 @@ def run_workers(config: Config, work: Callable[[Config], None]) -> None:
     spawn = multiprocessing.get_context("spawn")
     workers = [spawn.Process(target=work, args=(config,)) for _ in range(config.workers)]
 
-    def stop(*_: object) -> None:
+    asked = threading.Event()
+
+    def stop(*signalled: object) -> None:
+        if signalled:
+            asked.set()
         for worker in workers:
-            if worker.is_alive():
-                worker.terminate()
+            worker.terminate()
 
     with tempfile.TemporaryDirectory(prefix="lastword-metrics-") as folder:
         os.environ[SHARED_FOLDER] = folder
@@ -40,8 +44,8 @@ def run_workers(config: Config, work: Callable[[Config], None]) -> None:
         stop()
         for worker in workers:
             worker.join()
-    if code := next((w.exitcode for w in workers if w.exitcode not in (0, -signal.SIGTERM)), None):
-        raise LastwordError(f"a worker stopped with the status {code}")
+    if not asked.is_set():
+        raise LastwordError(f"a worker stopped; their statuses are {[w.exitcode for w in workers]}")
 
 
 def _free_port(host: str, port: int) -> int:

@@ -29,6 +29,9 @@ from lastword.upstream.replicas import Replica, Replicas
 USAGE_WAIT_SECONDS = 3.0
 """How long a stream that has finished may take to send its usage."""
 _BODY_LIMIT = 1 << 20
+_ADVICE = dict.fromkeys((401, 403), "it refused our key, which --upstream-key-env names") | {
+    404: "check the model's name, and that the URL ends in /v1"
+}
 
 
 def _dialect(request: Any, reply: Any, *, mislabels: bool) -> Dialect:
@@ -100,10 +103,18 @@ class Upstream:
                 return
             except RequestError as error:
                 # A refusal would be the same anywhere. Overload and failure are the replica's own.
-                if error.status < 500 and error.status != 429:
+                refused = error.status < 500 and error.status != 429
+                if not refused or error.status in _ADVICE:
+                    index, why = self.replicas.all.index(replica), _why(error)
+                    logs.warning(
+                        "upstream failed",
+                        id=request.id,
+                        replica=index,
+                        status=error.status,
+                        why=why,
+                    )
+                if refused:
                     raise
-                index = self.replicas.all.index(replica)
-                logs.warning("upstream failed", id=request.id, replica=index, status=error.status)
                 self.replicas.failed(replica)
                 self._on_failure()
                 if replica is replicas[-1]:
@@ -181,6 +192,13 @@ class Upstream:
                 yield response
         except (aiohttp.ClientError, TimeoutError) as failure:
             raise _explain(failure) from failure
+
+
+def _why(error: RequestError) -> str | None:
+    """For the operator. An upstream's own message is left out, since it may quote a prompt."""
+    if isinstance(error.__cause__, aiohttp.ClientConnectorError):
+        return str(error.__cause__)
+    return error.message if error.__cause__ else _ADVICE.get(error.status)
 
 
 def _explain(failure: Exception) -> RequestError:

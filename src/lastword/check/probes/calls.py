@@ -6,7 +6,7 @@ from lastword.check.probes.probe import Probes, Rule, require_finish, tokens_of
 from lastword.check.probes.reasoning import parsed
 from lastword.check.replies import Choice, Finish, Reply
 from lastword.check.subject import Subject
-from lastword.check.verdicts import Skip, require, same
+from lastword.check.verdicts import Mismatch, Skip, same
 
 PROBES = Probes()
 _QUESTION = "What is the weather in Kristiansand, Norway?"
@@ -16,7 +16,7 @@ async def _called(subject: Subject, **options: Any) -> tuple[Reply, Reply]:
     """A reply with a whole call, and that to a request with more options."""
     for tool in ("auto", "required"):
         asked = {"tool": tool, "limit": subject.limit + 80}
-        whole = await subject.ask(_QUESTION, **asked)
+        whole = await subject.try_extension(_QUESTION, **asked)
         if whole.choice().calls and whole.choice().finish is not Finish.LIMIT:
             return whole, await subject.ask(_QUESTION, **asked | options)
     raise Skip("the model made no call")
@@ -60,7 +60,8 @@ async def call_cut_unrepaired(subject: Subject) -> None:
     """Cut arguments are not closed to look whole"""
     whole, cut = await _cut(subject, stream=True)
     for (_, value), (_, full) in zip(_calls(cut), _calls(whole), strict=False):
-        require(value in (None, full), "the arguments", "not yet JSON", value)
+        if value not in (None, full):
+            raise Mismatch("the arguments", "not yet JSON", value)
 
 
 @PROBES.add(Rule.STRICT, "chat")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lastword.check.replies import Choice, Finish, Reply
 from lastword.check.subject import Subject
-from lastword.check.verdicts import Skip, require
+from lastword.check.verdicts import Mismatch, Skip, require
 
 Test = Callable[[Subject], Awaitable[None]]
 
@@ -56,9 +56,12 @@ def half_of(reply: Reply) -> int:
 
 
 def require_finish(subject: Subject, choice: Choice, finish: Finish) -> None:
+    """Which reason is right follows from another reply, so a wrong one is a mismatch."""
     words = [word for word, meaning in subject.api.meanings.items() if meaning is finish]
-    actual = choice.reasons[-1] if choice.reasons else None
-    require(choice.finish is finish, "the finish reason", words[0] if words else finish, actual)
+    expected = words[0] if words else finish.value
+    require(choice.reasons, "the finish reason", expected, None)
+    if choice.finish is not finish:
+        raise Mismatch("the finish reason", expected, choice.reasons[-1])
 
 
 def piece_of(text: str, pattern: str, after: int = 1) -> tuple[int, str]:

@@ -67,7 +67,7 @@ def _fits(text: str) -> bool:
 
 
 async def _answer(subject: Subject) -> Reply:
-    if not _fits((reply := await subject.ask(_PLACE, schema=True)).text):
+    if not _fits((reply := await subject.try_extension(_PLACE, schema=True)).text):
         raise Skip("no answer came that fits the schema")
     return reply
 
@@ -75,7 +75,7 @@ async def _answer(subject: Subject) -> Reply:
 @PROBES.add(Rule.STRICT, "chat")
 async def schema_followed(subject: Subject) -> None:
     """A schema is enforced, or refused"""
-    reply = await subject.ask(_PLACE, schema=True)
+    reply = await subject.try_extension(_PLACE, schema=True)
     if reply.choice().finish is Finish.LIMIT and reply.text.lstrip()[:1] in ("", "{"):
         raise Skip("the answer did not fit the limit")
     require(_fits(reply.text), "the answer", "JSON with a town and a country", reply.text)

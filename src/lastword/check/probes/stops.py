@@ -21,7 +21,10 @@ async def _piece(subject: Subject, pattern: str = _WORD) -> tuple[str, str]:
 
 async def _cuts(subject: Subject, before: str, *stops: str, **options: Any) -> Reply:
     """Servers differ on whitespace before a stop, which has a probe of its own."""
+    reasoning = (await subject.ask()).choice().reasoning
     reply = await subject.ask(stop=stops, **options)
+    if not reply.text and any(stop in reasoning for stop in stops):
+        raise Skip("the stop fired inside the reasoning")
     for choice in reply.choices.values():
         require(not any(stop in choice.text for stop in stops), "the text", before, choice.text)
     if reply.text.rstrip() != before.rstrip():

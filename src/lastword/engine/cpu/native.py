@@ -14,8 +14,8 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from lastword.core.errors import ModelError
-from lastword.engine import cache
 from lastword.engine.cpu.instructions import InstructionSet
+from lastword.engine.files.derived import derived
 
 
 class Kernels:
@@ -46,7 +46,7 @@ def kernels_for(isa: InstructionSet) -> Kernels:
     here = Path(__file__).parent
     sources = [here / "layout.py", *sorted(here.glob("kernels/*.py"))]
     inputs = (isa, llvm.get_process_triple(), version("numba"), [s.read_bytes() for s in sources])
-    path = cache.derived(f"kernels-{isa.name}", inputs, functools.partial(_compile, isa))
+    path = derived(f"kernels-{isa.name}", inputs, functools.partial(_compile, isa))
     return Kernels(path.read_bytes())
 
 

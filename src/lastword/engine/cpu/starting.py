@@ -21,7 +21,7 @@ def plan(checkpoint: Checkpoint, settings: EngineSettings) -> Plan:
         with ThreadPoolExecutor(1) as pool:  # A first start compiles while it downloads and packs.
             kernels = pool.submit(kernels_for, instructions.choose(settings.instruction_set))
             weights = Weights(architecture, checkpoint, bits)
-        kv_bytes = settings.kv_cache_mib << 20 if settings.kv_cache_mib else machine.memory() // 4
+        kv_bytes = machine.kv_budget(settings.kv_cache_mib)
         threads = settings.threads or machine.cores()
         runner = CpuRunner(architecture, weights, kernels.result(), threads, kv_bytes)
         runner.warm_up(settings.prefix_cache_tokens)

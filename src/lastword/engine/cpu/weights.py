@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from lastword.engine import cache, machine
+from lastword.engine import machine
 from lastword.engine.cpu.architecture import Architecture
 from lastword.engine.cpu.layout import LINE
 from lastword.engine.cpu.recipe import EMBEDDING, Piece, Recipe
 from lastword.engine.files.checkpoint import Array, Checkpoint
+from lastword.engine.files.derived import derived
 from lastword.engine.progress import track
 
 VERSION = 2
@@ -36,7 +37,7 @@ class Weights:
         machine.check_room(checkpoint.source, packed, machine.memory(), advice)
         pieces.append(recipe.embedding())
         size = sum(piece.size for piece in pieces)
-        path = cache.derived(
+        path = derived(
             "weights",
             (VERSION, model, bits, checkpoint.identity),
             partial(_write, pieces),

@@ -10,9 +10,9 @@ import gguf
 import numpy as np
 
 from lastword.core.errors import ModelError
-from lastword.engine import cache
 from lastword.engine.files import gguf_config, gguf_tokenizer, hub
 from lastword.engine.files.checkpoint import Array, Groups, check_shape, identity_of
+from lastword.engine.files.derived import derived
 
 VERSION = 1
 """Raise this when the summary changes."""
@@ -56,7 +56,7 @@ class GgufCheckpoint:
         self.source = source
         self._files = _locate(source)
         self.identity = identity_of(self._files)
-        path = cache.derived("gguf", (VERSION, self.identity), partial(_summarize, self._files))
+        path = derived("gguf", (VERSION, self.identity), partial(_summarize, self._files))
         self._summary = json.loads(path.read_bytes())
         self.config: dict[str, Any] = self._summary["config.json"]
 

@@ -38,9 +38,7 @@ def memory(device: torch.device) -> int:
 
 def kv_budget(device: torch.device, mib: int | None) -> int:
     """Call this once the weights are in place."""
-    if mib:
-        return mib << 20
-    return memory(device) * 2 // 3 if device.type == "cuda" else memory(device) // 4
+    return memory(device) * 2 // 3 if device.type == "cuda" and not mib else machine.kv_budget(mib)
 
 
 @contextmanager

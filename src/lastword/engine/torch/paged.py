@@ -55,7 +55,7 @@ class PagedRunner:
             context=min(model.context, count * BLOCK),
             block_size=BLOCK,
             block_count=count,
-            max_rows=256 if on_cpu else 2048,
+            max_rows=(256 if on_cpu else 2048) - bool(model.switch_at),  # For a row of padding.
             smooth_rows=96 if on_cpu else 2048,
             switch_at=model.switch_at,
             reserved=not on_cpu,
@@ -77,7 +77,8 @@ class PagedRunner:
             parts = {}
             for far in {segment.far for segment in segments}:
                 group = [segment for segment in segments if segment.far == far]
-                parts[far] = iter(self._run(group).split([segment.wanted for segment in group]))
+                logits = self._run(group).clone()  # The next pass may use the same memory.
+                parts[far] = iter(logits.split([segment.wanted for segment in group]))
             return DeviceLogits(torch.cat([next(parts[segment.far]) for segment in segments]))
 
     def _run(self, segments: Sequence[Segment]) -> torch.Tensor:

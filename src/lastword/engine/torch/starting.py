@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 
@@ -17,7 +18,8 @@ from lastword.engine import machine
 from lastword.engine.files.checkpoint import Checkpoint
 from lastword.engine.runner import Plan, Segment
 from lastword.engine.torch import attention, devices
-from lastword.engine.torch.model import Blueprint, Model
+from lastword.engine.torch.blueprint import Blueprint, first_line
+from lastword.engine.torch.model import Model
 from lastword.engine.torch.onednn import use_onednn
 from lastword.engine.torch.paged import PagedRunner
 from lastword.engine.torch.stateful import StatefulRunner
@@ -49,7 +51,10 @@ def _start(model: Model, settings: EngineSettings, tolerance: float) -> TorchRun
     seeded = torch.Generator().manual_seed(0)
     tokens = torch.randint(model.vocabulary_size, (_TRIAL_STEPS[-1][1],), generator=seeded)
     rows = torch.arange(len(tokens), device=model.device)
-    expected, _ = model.run(tokens.to(model.device), rows, rows, use_cache=False)
+    try:
+        expected, _ = model.run(tokens.to(model.device), rows, rows, use_cache=False)
+    except Exception as error:
+        raise ModelError(f"the model's own forward pass fails: {first_line(error)}") from error
     if model.device.type == "cpu":
         use_onednn(model.module)
     reasons: dict[str, None] = {}
@@ -61,7 +66,7 @@ def _start(model: Model, settings: EngineSettings, tolerance: float) -> TorchRun
                 _check(runner, tokens.tolist(), expected.float(), tolerance)
                 undo.pop_all()
         except Exception as error:  # Each model's code raises what it likes.
-            reasons[str(error).strip().partition("\n")[0] or repr(error)] = None
+            reasons[first_line(error)] = None
         else:
             why = "; ".join(reasons) or None
             logs.info("runner started", mode=mode, context=runner.capacity.context, no_faster=why)
@@ -79,7 +84,7 @@ def _candidates(
 
     if model.module.is_backend_compatible():
         model.module.set_attn_implementation(attention.NAME)
-        if devices.has_tensor_cores_for_bfloat16(model.device):
+        if devices.has_tensor_cores_for_bfloat16(model.device) and find_spec("triton"):
             from lastword.engine.torch.cuda.running import CudaRunner, GraphRunner
 
             yield "paged, fused, with CUDA graphs", partial(paged, GraphRunner)

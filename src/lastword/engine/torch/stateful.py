@@ -26,7 +26,7 @@ class StatefulRunner:
         self._states: dict[int, dict[str, Any]] = {}
         count = blocks_within(kv_bytes, BLOCK * self._token_bytes())
         self.capacity = Capacity(
-            context=min(model.context, count * BLOCK),
+            context=min(model.switch_at or model.context, count * BLOCK),
             block_size=BLOCK,
             block_count=count,
             max_rows=_MAX_ROWS,

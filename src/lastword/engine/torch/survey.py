@@ -10,6 +10,8 @@ from lastword.engine.torch.model import Model
 
 _SLIDING = "sliding_attention"
 _PLAIN_LAYERS = {"attention", "full_attention", _SLIDING}
+_UNSEEN = ("attention_chunk_size", "attn_temperature_tuning")
+"""These change attention in ways that do not reach our function, or show on a short trial."""
 _KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
 
 
@@ -32,8 +34,9 @@ def survey(model: Model) -> dict[Any, Shape]:
     kinds = getattr(config, "layer_types", None) or []
     if others := set(kinds) - _PLAIN_LAYERS:
         raise ModelError(f"it has layers of the type {min(others)}")
-    if getattr(config, "attention_chunk_size", None):
-        raise ModelError("its attention is in chunks")
+    for name in _UNSEEN:
+        if getattr(config, name, None):
+            raise ModelError(f"it has {name}")
     shapes = {}
 
     def note(layer: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:

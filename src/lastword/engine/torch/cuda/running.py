@@ -1,14 +1,17 @@
 """The paged runner on CUDA. A step is padded to one of a few sizes, and each size has a graph."""
 
+import warnings
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import chain
+from threading import get_ident
 from typing import Any
 
 import numpy as np
 import torch
 
+from lastword.core.errors import ModelError
 from lastword.engine.runner import Segment
 from lastword.engine.torch.attention import BLOCK, Tile
 from lastword.engine.torch.cuda.attention import PROGRAMS, KernelPaging, tile_size
@@ -78,7 +81,7 @@ class CudaRunner(PagedRunner):
 
 
 class GraphRunner(CudaRunner):
-    """Raises for a model whose pass waits for the device, which a graph cannot record."""
+    """Each size is recorded at the start, so no request waits for the compiler."""
 
     def __init__(
         self, model: Model, shapes: Mapping[Any, Shape], kv_bytes: int, max_batch: int
@@ -87,20 +90,40 @@ class GraphRunner(CudaRunner):
         super().__init__(model, shapes, kv_bytes, max_batch)
         with ExitStack() as undo:
             undo.callback(super().close)
-            self._record(1, torch.cuda.graph_pool_handle())  # So as to fail before compiling.
+            self._refuse_waiting()
             undo.enter_context(compiled_layers(model.module))
-            pool = torch.cuda.graph_pool_handle()
+            torch.cuda.empty_cache()
+            # Graphs share memory only if they are recorded on one stream.
+            pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
             # One row is compiled as a case of its own, and all other sizes together.
             with torch._dynamo.config.patch(recompile_limit=256):
                 self._graphs = {size: self._record(size, pool) for size in (1, *_SIZES[:0:-1])}
             self._undo = undo.pop_all()
+
+    def _refuse_waiting(self) -> None:
+        """A recording that fails can damage torch's allocator, so none is tried in that case."""
+        self._send([], 2)
+        self._compute(2, 2)
+        waits = []
+        with warnings.catch_warnings(action="always"):
+            # The mode is the whole process's, and another model may be at work in its own thread.
+            warnings.showwarning = lambda text, *_: waits.append((get_ident(), str(text)))
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                self._compute(2, 2)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        if any(
+            thread == get_ident() and "called a synchronizing" in text for thread, text in waits
+        ):
+            raise ModelError("its pass waits for the device, which a graph cannot record")
 
     def _record(self, size: int, pool: Any) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
         self._send([], size)
         self._compute(size, wanted := min(size, _GRAPHED_LOGITS))
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
+        with torch.cuda.stream(self._stream):
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 logits = self._compute(size, wanted)

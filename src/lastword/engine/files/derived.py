@@ -43,12 +43,17 @@ def derived(name: str, inputs: object, build: Callable[[Path], None]) -> Path:
                 path.unlink(missing_ok=True)
                 _remove_unused()
                 try:
+                    checksum.touch()  # So that what a kill leaves is also removed in time.
                     build(partial)
                     checksum.write_bytes(_checksum_of(partial))
                     partial.replace(path)
                 finally:
                     partial.unlink(missing_ok=True)
     except OSError as error:
+        if error.filename and not (
+            path.is_relative_to(error.filename) or Path(error.filename).parent == path.parent
+        ):
+            raise ModelError(f"cannot read {error.filename}: {error.strerror}") from error
         raise ModelError(
             f"cannot write to the cache folder {path.parent}: {error.strerror}."
             " Set LASTWORD_CACHE_DIR to a writable folder with room."
@@ -69,5 +74,5 @@ def _remove_unused() -> None:
     for checksum in folder().glob(f"*{_CHECKSUM}"):
         with suppress(OSError):
             if time.time() - checksum.stat().st_mtime > _UNUSED_SECONDS:
-                checksum.with_suffix("").unlink(missing_ok=True)
-                checksum.unlink()
+                for suffix in ("", ".partial", _CHECKSUM):
+                    checksum.with_suffix(suffix).unlink(missing_ok=True)
