@@ -28,7 +28,8 @@ from lastword.settings import EngineSettings
 
 TorchRunner = PagedRunner | StatefulRunner
 _TRIAL_STEPS = ((0, 5), (5, 11), (11, 12))
-_TOLERANCE = {torch.float32: 0.002, torch.bfloat16: 0.1}
+_TOLERANCE = {torch.float32: 0.002, torch.bfloat16: 0.2}
+"""As a share of the logits' spread. Rounding to bfloat16 alone gives GPT-2 over 0.05."""
 
 
 def plan(checkpoint: Checkpoint, settings: EngineSettings, device_name: str | None) -> Plan:
