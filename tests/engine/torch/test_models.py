@@ -155,4 +155,4 @@ def test_on_cuda_sampling_and_grammars_work_and_closing_frees_the_memory(tmp_pat
         assert first == again
         held = torch.cuda.memory_allocated()
     gc.collect()
-    assert torch.cuda.memory_allocated() < held - (100 << 20)
+    assert torch.cuda.memory_allocated() < held - (20 << 20)  # The KV cache takes 25 MB.

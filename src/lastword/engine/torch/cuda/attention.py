@@ -6,6 +6,7 @@ last adds up their parts.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,9 +18,22 @@ from lastword.engine.torch.attention import BLOCK, Pages, Paging
 PROGRAMS = 512
 """About as many as keep a large GPU busy."""
 _MAX_SPLITS = 32
-_LEAST_SHARE = tl.constexpr(256)
 _NONE = tl.constexpr(-1e30)
 """A masked score. Being finite, it leaves no NaN in a row that sees nothing."""
+
+
+class _Pace(NamedTuple):
+    stride: int
+    """Positions read at once, for heads of up to 128."""
+    share: int
+    """The fewest positions that are worth a program."""
+    warps: int
+    stages: int
+
+
+_FEW = _Pace(64, 256, 4, 3)
+_MANY = _Pace(64, 256, 4, 3)
+_PROMPTS = _Pace(64, 256, 4, 3)
 
 
 @triton.jit
@@ -28,14 +42,15 @@ def _attend(
     row_stride, head_stride, scale, softcap, window,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     WIDE_KEY: tl.constexpr, WIDE_VALUE: tl.constexpr, QUERIES: tl.constexpr,
-    STRIDE: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, CAPPED: tl.constexpr,
+    STRIDE: tl.constexpr, SHARE: tl.constexpr, BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr, CAPPED: tl.constexpr,
 ):  # fmt: skip
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     row, size = tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1)
     position, table = tl.load(tiles + 4 * tile + 2), tl.load(tiles + 4 * tile + 3)
     end = position + size
     low = tl.maximum(position - window + 1, 0) // STRIDE * STRIDE
-    share = tl.maximum(tl.cdiv(end - low, SPLITS * STRIDE) * STRIDE, _LEAST_SHARE)
+    share = tl.maximum(tl.cdiv(end - low, SPLITS * STRIDE) * STRIDE, SHARE)
     splits = tl.maximum(tl.cdiv(end - low, share), 1)
     if (size == 0) | (split >= splits):
         return
@@ -88,16 +103,19 @@ def _attend(
             return
         tl.store(arrivals + team, 0)
         peak, mass, mixed = tl.full([QUERIES], _NONE, tl.float32), 0 * mass, 0 * mixed
-        for index in range(splits):
-            part = first + index * part_size
-            its_peak = tl.load(part + WIDE_VALUE, cache_modifier=".cg")
-            its_mass = tl.load(part + WIDE_VALUE + 1, cache_modifier=".cg")
-            its_mix = tl.load(part[:, None] + value_dims[None, :], live, 0.0, cache_modifier=".cg")
-            higher = tl.maximum(peak, its_peak)
-            fade, weight = tl.exp(peak - higher), tl.exp(its_peak - higher)
-            mass = mass * fade + its_mass * weight
-            mixed = mixed * fade[:, None] + its_mix * weight[:, None]
-            peak = higher
+        for base in range(0, splits, 4):
+            for offset in tl.static_range(4):  # Unrolled, so that the loads overlap.
+                part, made = first + (base + offset) * part_size, base + offset < splits
+                its_peak = tl.load(part + WIDE_VALUE, made, _NONE, cache_modifier=".cg")
+                its_mass = tl.load(part + WIDE_VALUE + 1, made, 0.0, cache_modifier=".cg")
+                its_mix = tl.load(
+                    part[:, None] + value_dims[None, :], live & made, 0.0, cache_modifier=".cg"
+                )
+                higher = tl.maximum(peak, its_peak)
+                fade, weight = tl.exp(peak - higher), tl.exp(its_peak - higher)
+                mass = mass * fade + its_mass * weight
+                mixed = mixed * fade[:, None] + its_mix * weight[:, None]
+                peak = higher
 
     if sinks is not None:
         mass += tl.exp(tl.load(sinks + heads).to(tl.float32) - peak)
@@ -136,12 +154,14 @@ def _launch(
     splits = min(max(PROGRAMS // teams, 1), _MAX_SPLITS)
     output = query.new_empty(rows, heads, value_size)
     parts = query.new_empty(teams * splits, queries, _wide(value_size) + 4, dtype=torch.float32)
-    stride = 64 if _wide(key_size) <= 128 else 32
+    pace = _FEW if rows <= 8 else _MANY if rows <= 128 else _PROMPTS
+    stride = pace.stride if _wide(key_size) <= 128 else 32
     _attend[len(tiles), kv_heads, splits](
         query, keys, values, output, tiles, tables, sinks, parts, arrivals,
         query.stride(0), query.stride(1), scale, softcap, window or 2**30,
         kv_heads, group, key_size, value_size, _wide(key_size), _wide(value_size), queries,
-        stride, BLOCK, splits, bool(softcap),
+        stride, pace.share, BLOCK, splits, bool(softcap),
+        num_warps=pace.warps, num_stages=pace.stages,
     )  # fmt: skip
     return output
 

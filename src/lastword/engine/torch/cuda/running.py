@@ -21,6 +21,7 @@ from lastword.engine.torch.paged import PagedRunner, lay_out
 from lastword.engine.torch.survey import Shape
 
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 512, 768, 1024, 1536, 2048)
+_ONE_ROW = {"coordinate_descent_tuning": False}
 _GRAPHED_LOGITS = 256
 """Only a prompt that is being scored wants more rows of logits."""
 
@@ -97,7 +98,9 @@ class GraphRunner(CudaRunner):
             pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
             # One row is compiled as a case of its own, and all other sizes together.
             with torch._dynamo.config.patch(recompile_limit=256):
-                self._graphs = {size: self._record(size, pool) for size in (1, *_SIZES[:0:-1])}
+                with torch._inductor.config.patch(_ONE_ROW):
+                    self._graphs = {1: self._record(1, pool)}
+                self._graphs |= {size: self._record(size, pool) for size in _SIZES[:0:-1]}
             self._undo = undo.pop_all()
 
     def _refuse_waiting(self) -> None:
