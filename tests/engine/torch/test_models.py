@@ -105,6 +105,18 @@ def test_the_cpu_runners_families_are_paged_and_match(tmp_path, family, caplog):
     assert "mode=paged" in caplog.text
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_bfloat16_passes_the_trial_and_samples(tmp_path, name, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "lastword")
+    monkeypatch.setattr("lastword.engine.torch.devices.dtype_for", lambda _: torch.bfloat16)
+    with Generator(saved(tmp_path, *MODELS[name]), device="cpu") as generator:
+        for result in generator.generate_many(
+            PROMPTS, structured_outputs={"regex": "[0-9]{5}"}, top_p=0.9
+        ):
+            assert result.text.isdigit() and len(result.text) == 5
+    assert ("mode=paged" in caplog.text) == (name in PAGED)
+
+
 needs_cuda = pytest.mark.skipif("cuda" not in tiny.DEVICES, reason="needs a CUDA device")
 
 
