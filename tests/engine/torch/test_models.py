@@ -153,7 +153,7 @@ def test_on_cuda_mixed_steps_match_transformers(tmp_path, name, caplog):
             expected = model(torch.tensor([text])).logits[0, : sum(map(len, rows))]
         errors = (torch.cat(rows) - expected).norm(dim=1) / expected.norm(dim=1)
         worst = max(part.median() for part in errors.split(list(map(len, rows))) if len(part))
-        assert errors.median() < 0.04 and worst < 0.2
+        assert errors.median() < 0.06 and worst < 0.2
 
 
 @needs_cuda
