@@ -145,3 +145,9 @@ def test_any_markup_cut_any_way_ended_anywhere_gives_the_same_result(
     whole = read([text], start, cause, stop=("xx",))
     assert read(cut(text, points), start, cause, stop=("xx",)) == whole
     assert read(list(text), start, cause, stop=("xx",)) == whole
+
+
+@pytest.mark.parametrize(("length", "cause"), [(64, Cause.END_OF_TURN), (65, Cause.ERROR)])
+def test_a_long_key_in_a_call_is_judged_the_same_however_it_is_cut(length, cause):
+    text = f'<tool_call>{{"name": "f", "{"k" * length}": 1}}</tool_call>'
+    assert read_any_way(text, HERMES)[-1].cause is cause

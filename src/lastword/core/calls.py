@@ -102,8 +102,10 @@ class CallReader:
         while True:
             yield from expect(cursor, '"')
             key = ""
-            while (yield from cursor.peek()) not in ('"', "") and len(key) < 64:
+            while (yield from cursor.peek()) not in ('"', ""):
                 key += cursor.match(_SHORT_STRING)
+                if len(key) > 64:
+                    raise MalformedError
             yield from expect(cursor, '":')
             if key == "name" and not self.tool:
                 yield from expect(cursor, '"')
