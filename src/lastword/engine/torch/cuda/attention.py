@@ -31,8 +31,9 @@ class _Pace(NamedTuple):
     stages: int
 
 
-_FEW = _Pace(64, 256, 4, 3)
-_MANY = _Pace(64, 256, 4, 3)
+# By the rows in a step. The first two were chosen by timing whole steps on an H200.
+_FEW = _Pace(128, 128, 8, 2)
+_MANY = _Pace(64, 128, 4, 2)
 _PROMPTS = _Pace(64, 256, 4, 3)
 
 

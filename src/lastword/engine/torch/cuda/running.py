@@ -21,7 +21,8 @@ from lastword.engine.torch.paged import PagedRunner, lay_out
 from lastword.engine.torch.survey import Shape
 
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 512, 768, 1024, 1536, 2048)
-_ONE_ROW = {"coordinate_descent_tuning": False}
+_ONE_ROW = {"coordinate_descent_tuning": True}
+"""This turns a product with one row into a tuned reduction, which fuses with its neighbours."""
 _GRAPHED_LOGITS = 256
 """Only a prompt that is being scored wants more rows of logits."""
 
