@@ -67,9 +67,8 @@ async def _open(runner: web.AppRunner, config: Config) -> asyncio.Server:
     except OSError as error:
         place = f"{config.host}:{config.port}"
         raise LastwordError(f"cannot listen on {place}: {error.strerror}") from error
-    if (
-        sys.platform == "linux"
-    ):  # Each connection inherits this: it ends once its peer stops reading.
+    if sys.platform == "linux":
+        # Each connection inherits this, and so ends once its peer stops reading.
         milliseconds = min(int(config.limits.client_seconds * 1000), 2**31 - 1)
         for each in server.sockets:
             each.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
