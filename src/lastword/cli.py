@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from lastword.core.errors import LastwordError
 from lastword.core.events import Json
-from lastword.settings import DEFAULT_MODEL, LogFormat, Precision, RunnerName
+from lastword.settings import CHECK_BUDGET, DEFAULT_MODEL, LogFormat, Precision, RunnerName
 
 app = typer.Typer(
     help="An LLM server whose replies end exactly right.",
@@ -212,7 +212,7 @@ def check(
         list[str] | None,
         Option(help="chat, completions, messages or responses. Repeat it.", show_default="all"),
     ] = None,
-    budget: Annotated[int, Option(min=1, help="The most output tokens to spend.")] = 12_000,
+    budget: Annotated[int, Option(min=1, help="The most output tokens to spend.")] = CHECK_BUDGET,
     contract_only: Annotated[
         bool, Option("--contract-only", help="Leave out lastword's stricter rules.")
     ] = False,

@@ -23,7 +23,7 @@ from lastword.core.request import Request
 
 
 class Entry:
-    """It holds no text."""
+    """Counts and causes. None of its public fields holds text."""
 
     def __init__(self, request: Request) -> None:
         self.usage = Usage()

@@ -9,6 +9,8 @@ from msgspec import Meta, Struct
 from lastword.core.errors import LastwordError
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
+CHECK_BUDGET = 12_000
+"""The output tokens that `lastword check` may spend."""
 
 Positive = Annotated[int, Meta(ge=1)]
 RunnerName = Literal["auto", "cpu", "torch"]

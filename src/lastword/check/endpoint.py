@@ -27,15 +27,15 @@ _PAUSE_SECONDS = 2.0
 class Endpoint:
     def __init__(self, url: str, key: str | None, budget: int) -> None:
         try:
-            self._url = URL(url if "://" in url else f"http://{url}")
+            parts = URL(url if "://" in url else f"http://{url}")
         except ValueError as error:
             raise LastwordError(f"the URL cannot be read: {error}") from None
-        if self._url.scheme not in ("http", "https") or not self._url.host:
+        if parts.scheme not in ("http", "https") or not parts.host:
             raise LastwordError("the URL must start with http:// or https://, and name a host")
-        if self._url.user or self._url.query:
+        if parts.user or parts.query:
             raise LastwordError("the URL cannot hold a password or a query: use --api-key")
-        self.url = str(self._url).rstrip("/")
-        if not re.search(r"/v\d", self._url.path):
+        self.url = str(parts).rstrip("/")
+        if not re.search(r"/v\d", parts.path):
             self.url += "/v1"
         self.budget, self.spent = budget, 0
         self._key = (key or "").strip()

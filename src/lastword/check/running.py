@@ -14,6 +14,7 @@ from lastword.check.probes.probe import Probe, Rule
 from lastword.check.subject import Subject
 from lastword.check.verdicts import Fault, Mismatch, Skip
 from lastword.core.errors import LastwordError
+from lastword.settings import CHECK_BUDGET
 
 
 class Settings(NamedTuple):
@@ -21,7 +22,7 @@ class Settings(NamedTuple):
     model: str | None = None
     key: str | None = None
     apis: tuple[str, ...] = ()
-    budget: int = 12_000
+    budget: int = CHECK_BUDGET
     contract_only: bool = False
 
 

@@ -22,11 +22,15 @@ async def _called(subject: Subject, **options: Any) -> tuple[Reply, Reply]:
     raise Skip("the model made no call")
 
 
+def _inside_arguments(whole: Reply) -> int:
+    """A limit that cuts them: a call has fewer closing tokens than this leaves out."""
+    return max(tokens_of(whole) - 9, 1)
+
+
 async def _cut(subject: Subject, **options: Any) -> tuple[Choice, Choice]:
-    """The second is cut inside the arguments: a call has fewer closing tokens than this leaves out."""
     whole, _ = await _called(subject)
-    limit = max(tokens_of(whole) - 9, 1)
-    return whole.choice(), (await _called(subject, limit=limit, **options))[1].choice()
+    _, cut = await _called(subject, limit=_inside_arguments(whole), **options)
+    return whole.choice(), cut.choice()
 
 
 def _calls(choice: Choice) -> list[tuple[str, Any]]:
@@ -68,7 +72,7 @@ async def call_cut_unrepaired(subject: Subject) -> None:
 async def call_cut_no_markup(subject: Subject) -> None:
     """A cut call's markup does not show as text"""
     whole, _ = await _called(subject)
-    for limit in (3, max(tokens_of(whole) - 9, 1)):
+    for limit in (3, _inside_arguments(whole)):
         text = (await _called(subject, limit=limit))[1].text.strip()
         same("the text", whole.text.strip()[: len(text)], text)
 

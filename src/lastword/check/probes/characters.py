@@ -2,7 +2,7 @@
 
 import re
 
-from lastword.check.probes.probe import Probes, Rule, piece_of, tokens_of
+from lastword.check.probes.probe import Probes, Rule, piece_of, require_cut, tokens_of
 from lastword.check.replies import Reply
 from lastword.check.subject import Subject
 from lastword.check.verdicts import Skip, require, same
@@ -54,9 +54,4 @@ async def character_cut(subject: Subject) -> None:
 async def character_stop(subject: Subject) -> None:
     """A character of several tokens works as a stop"""
     start, stop = piece_of(text := (await _uncut(subject)).text, _WIDE, after=0)
-    reasoning = (await _uncut(subject)).choice().reasoning
-    actual = (await subject.ask(_prompt(subject), stop=(stop,), stream=True)).text
-    if not actual and stop in reasoning:
-        raise Skip("the stop fired inside the reasoning")
-    require(stop not in actual, "the text", text[:start], actual)
-    same("the text", text[:start].rstrip(), actual.rstrip())
+    await require_cut(subject, text[:start], stop, prompt=_prompt(subject), stream=True)

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Awaitable, Callable
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lastword.check.replies import Choice, Finish, Reply
 from lastword.check.subject import Subject
-from lastword.check.verdicts import Mismatch, Skip, require
+from lastword.check.verdicts import Mismatch, Skip, require, same
+
+WORD = r"(?<= )\w{3,}\b"
 
 Test = Callable[[Subject], Awaitable[None]]
 
@@ -62,6 +64,21 @@ def require_finish(subject: Subject, choice: Choice, finish: Finish) -> None:
     require(choice.reasons, "the finish reason", expected, None)
     if choice.finish is not finish:
         raise Mismatch("the finish reason", expected, choice.reasons[-1])
+
+
+async def require_cut(
+    subject: Subject, before: str, *stops: str, prompt: str | None = None, **options: Any
+) -> Reply:
+    """Servers differ on whitespace before a stop, which has a probe of its own."""
+    reasoning = (await subject.ask(prompt)).choice().reasoning
+    reply = await subject.ask(prompt, stop=stops, **options)
+    if not reply.text and any(stop in reasoning for stop in stops):
+        raise Skip("the stop fired inside the reasoning")
+    for choice in reply.choices.values():
+        require(not any(stop in choice.text for stop in stops), "the text", before, choice.text)
+    if reply.text.rstrip() != before.rstrip():
+        same("the text", before, reply.text)
+    return reply
 
 
 def piece_of(text: str, pattern: str, after: int = 1) -> tuple[int, str]:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from lastword.check.probes.probe import Probes, Rule, half_of, piece_of, require_finish
+from lastword.check.probes.probe import WORD, Probes, Rule, half_of, piece_of, require_finish
 from lastword.check.replies import SCHEMA, Choice, Finish, Reply
 from lastword.check.subject import Subject
 from lastword.check.verdicts import Skip, require, same
@@ -42,7 +42,7 @@ async def reasoning_streamed(subject: Subject) -> None:
 async def reasoning_not_stopped(subject: Subject) -> None:
     """A stop does not fire inside the reasoning"""
     free, _ = await _thinking(subject)
-    _, stop = piece_of(free.reasoning, r"(?<= )\w{3,}\b")
+    _, stop = piece_of(free.reasoning, WORD)
     same("the reasoning", *(each.reasoning for each in await _thinking(subject, stop=(stop,))))
 
 

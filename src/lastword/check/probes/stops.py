@@ -1,41 +1,35 @@
 """Stop sequences."""
 
-from typing import Any
-
-from lastword.check.probes.probe import Probes, Rule, half_of, piece_of, require_finish, tokens_of
+from lastword.check.probes.probe import (
+    WORD,
+    Probes,
+    Rule,
+    half_of,
+    piece_of,
+    require_cut,
+    require_finish,
+    tokens_of,
+)
 from lastword.check.replies import Finish, Reply
 from lastword.check.subject import Subject
 from lastword.check.verdicts import Refused, Skip, require, same
 
 PROBES = Probes()
-_WORD = r"(?<= )\w{3,}\b"
+_SPAN = r"(?<= )\w\S* \S+ \w\w"
 _NEVER = "§§"
 
 
-async def _piece(subject: Subject, pattern: str = _WORD) -> tuple[str, str]:
+async def _piece(subject: Subject, pattern: str = WORD) -> tuple[str, str]:
     """The uncut text before a piece of it, and that piece."""
     text = (await subject.ask()).text
     start, piece = piece_of(text, pattern)
     return text[:start], piece
 
 
-async def _cuts(subject: Subject, before: str, *stops: str, **options: Any) -> Reply:
-    """Servers differ on whitespace before a stop, which has a probe of its own."""
-    reasoning = (await subject.ask()).choice().reasoning
-    reply = await subject.ask(stop=stops, **options)
-    if not reply.text and any(stop in reasoning for stop in stops):
-        raise Skip("the stop fired inside the reasoning")
-    for choice in reply.choices.values():
-        require(not any(stop in choice.text for stop in stops), "the text", before, choice.text)
-    if reply.text.rstrip() != before.rstrip():
-        same("the text", before, reply.text)
-    return reply
-
-
 @PROBES.add(Rule.CONTRACT, "stop")
 async def stop_cuts(subject: Subject) -> None:
     """The text ends where a stop starts"""
-    await _cuts(subject, *await _piece(subject))
+    await require_cut(subject, *await _piece(subject))
 
 
 @PROBES.add(Rule.CONTRACT, "stop")
@@ -67,19 +61,19 @@ async def _stopped(subject: Subject) -> Reply:
 @PROBES.add(Rule.CONTRACT, "stop")
 async def stop_inside_token(subject: Subject) -> None:
     """A stop can start and end inside a word"""
-    await _cuts(subject, *await _piece(subject, r"(?<=\w\w)\w\w(?=\w)"))
+    await require_cut(subject, *await _piece(subject, r"(?<=\w\w)\w\w(?=\w)"))
 
 
 @PROBES.add(Rule.CONTRACT, "stop")
 async def stop_across_tokens(subject: Subject) -> None:
     """A stop can span several words"""
-    await _cuts(subject, *await _piece(subject, r"(?<= )\w\S* \S+ \w\w"))
+    await require_cut(subject, *await _piece(subject, _SPAN))
 
 
 @PROBES.add(Rule.CONTRACT, "stop")
 async def stop_in_stream(subject: Subject) -> None:
     """No part of a stop leaks into a stream"""
-    await _cuts(subject, *await _piece(subject, r"(?<= )\w\S* \S+ \w\w"), stream=True)
+    await require_cut(subject, *await _piece(subject, _SPAN), stream=True)
 
 
 @PROBES.add(Rule.STRICT, "stop")
@@ -93,7 +87,7 @@ async def stop_keeps_space(subject: Subject) -> None:
 async def stop_at_start(subject: Subject) -> None:
     """A stream that is stopped at once still gets its finish"""
     start, stop = piece_of(text := (await subject.ask()).text, r"\S\S", after=0)
-    reply = await _cuts(subject, text[:start], stop, stream=True)
+    reply = await require_cut(subject, text[:start], stop, stream=True)
     require_finish(subject, reply.choice(), Finish.STOP)
 
 
@@ -101,8 +95,8 @@ async def stop_at_start(subject: Subject) -> None:
 async def stop_earliest(subject: Subject) -> None:
     """The first stop in the text wins, not the first in the list"""
     before, first = await _piece(subject)
-    _, later = piece_of((await subject.ask()).text, _WORD, len(before) + len(first))
-    await _cuts(subject, before, later, first)
+    _, later = piece_of((await subject.ask()).text, WORD, len(before) + len(first))
+    await require_cut(subject, before, later, first)
 
 
 @PROBES.add(Rule.STRICT, "stop")
@@ -111,7 +105,7 @@ async def stop_overlap(subject: Subject) -> None:
     text = (await subject.ask()).text
     start, outer = piece_of(text, r"(?<= )\w\S* \w\S+ \w\w")
     _, inner = piece_of(text, r"\w\w", start + 1)
-    await _cuts(subject, text[:start], inner, outer)
+    await require_cut(subject, text[:start], inner, outer)
 
 
 @PROBES.add(Rule.STRICT, "stop")
@@ -119,7 +113,7 @@ async def stop_many(subject: Subject) -> None:
     """A long list of stops is enforced in full, or refused"""
     before, stop = await _piece(subject)
     try:
-        await _cuts(subject, before, *(f"{_NEVER}{n}" for n in range(7)), stop)
+        await require_cut(subject, before, *(f"{_NEVER}{n}" for n in range(7)), stop)
     except Refused as refusal:
         if refusal.status not in (400, 422):
             raise
@@ -156,7 +150,7 @@ async def stop_on_last_token(subject: Subject) -> None:
     """A stop on the last allowed token is no cut"""
     limit = half_of(await subject.ask())
     start, stop = piece_of(text := (await subject.ask(limit=limit)).text, r"\S.{4,9}\Z")
-    reply = await _cuts(subject, text[:start], stop, limit=limit)
+    reply = await require_cut(subject, text[:start], stop, limit=limit)
     require_finish(subject, reply.choice(), Finish.STOP)
 
 
@@ -171,5 +165,5 @@ async def usage_at_stop(subject: Subject) -> None:
 @PROBES.add(Rule.CONTRACT, "n")
 async def choices_stop(subject: Subject) -> None:
     """A stop applies to every choice"""
-    if len((await _cuts(subject, *await _piece(subject), n=2)).choices) < 2:
+    if len((await require_cut(subject, *await _piece(subject), n=2)).choices) < 2:
         raise Skip("the server gives one choice only")
