@@ -15,6 +15,7 @@ from lastword.core.events import (
     Text,
     Token,
     Usage,
+    Violation,
 )
 from lastword.core.fold import Choice, Result
 from lastword.core.limits import Limits
@@ -45,4 +46,5 @@ __all__ = [
     "Token",
     "ToolCall",
     "Usage",
+    "Violation",
 ]

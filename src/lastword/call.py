@@ -70,7 +70,9 @@ class Call:
         if not choice.ending.cause.finished or not choice.text:
             return choice
         parse = getattr(
-            self._type, "model_validate_json", partial(msgspec.json.decode, type=self._type)
+            self._type,
+            "model_validate_json",
+            partial(msgspec.json.decode, type=self._type, strict=False),
         )
         try:
             return dataclasses.replace(choice, parsed=parse(choice.text))

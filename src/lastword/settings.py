@@ -53,6 +53,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     format: str | None = None
     chat_template: str | None = None
     """A file to use in place of the model's own template."""
+    describe_schemas: bool = True
+    """Show the model the descriptions in an answer's schema."""
     instruction_set: str | None = None
 
 

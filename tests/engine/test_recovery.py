@@ -10,7 +10,7 @@ import pytest
 from lastword import ModelError
 from lastword.engine.cpu import instructions
 from lastword.engine.cpu.native import kernels_for
-from lastword.engine.files import derived
+from lastword.engine.files import derived, open_checkpoint
 from tests.conftest import SMALL
 from tests.support import commands, tiny
 from tests.support.serving import eventually, user
@@ -94,6 +94,7 @@ def test_a_start_that_is_killed_while_downloading_and_then_packing_recovers(
 @pytest.mark.parametrize("fault", ["full", "unwritable"])
 def test_a_full_or_unwritable_folder_is_one_clear_line(folder, tmp_path, variable, fault):
     """A limit on file size stands for a full disk. Not even root can write below a file."""
+    assert open_checkpoint(SMALL).identity  # Downloaded now, so only the folder under test fails.
     (tmp_path / "file").touch()
     place = tmp_path / "file/below" if fault == "unwritable" else folder
     outcome = subprocess.run(

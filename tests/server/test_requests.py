@@ -19,6 +19,9 @@ def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
 
 
+DEEP_GRAMMAR = "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}?\n' for n in range(9999)) + 'r9999: "b"'
+
+
 def schema(value, **more):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": value, **more}}}
 
@@ -57,15 +60,19 @@ def schema(value, **more):
         ({"tools": [tool('f"}')]}, "tools"),
         ({"tools": [{"type": "function"}]}, "tools"),
         ({"tools": [tool("f", {"a": {"type": "thing"}}, strict=True)]}, "tools"),
-        (schema({"type": "thing"}), "response_format"),
-        (schema({"$ref": "#/missing"}), "response_format"),
-        (schema({"type": "integer", "minimum": 3, "maximum": 2}), "response_format"),
+        (schema({"type": "thing"}, strict=True), "response_format"),
+        (schema({"$ref": "#/missing"}, strict=True), "response_format"),
+        (schema({"type": "integer", "minimum": 3, "maximum": 2}, strict=True), "response_format"),
         (schema({"type": "array", "uniqueItems": True}, strict=True), "response_format"),
-        (schema({"properties": {f"key{n}": {} for n in range(1500)}}), "response_format"),
+        (
+            schema({"properties": dict.fromkeys(map(str, range(30_000)), True)}, strict=True),
+            "response_format",
+        ),
         (schema(nested(64)), "response_format"),
         (schema({"description": "x" * 2**20}), "response_format"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs"),
         ({"structured_outputs": {"grammar": "what"}}, "structured_outputs"),
+        ({"structured_outputs": {"grammar": DEEP_GRAMMAR}}, "structured_outputs"),
         ({"structured_outputs": {"regex": "a", "choice": ["b"]}}, "structured_outputs"),
     ],
 )

@@ -7,13 +7,14 @@ import msgspec
 
 from lastword.core.cursor import SPACE, Cursor, Reading, Sink
 from lastword.core.events import Json
-from lastword.core.schemas import property_schema, type_of, value_types
+from lastword.core.schemas.alternatives import Alternatives, type_of
+from lastword.core.schemas.schema import TYPES, schema_of
 from lastword.core.syntax import Tags
 
 _STRING_RUN = re.compile(r'[^"\\]+')
 _OUTSIDE_STRINGS = re.compile(r'[^"{}\[\]<`]+')
 _SCALAR = re.compile(r"[\w.+-]+")
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 class MalformedError(Exception):
@@ -101,6 +102,7 @@ def tagged_arguments(cursor: Cursor, sink: Sink, tags: Tags, schema: Json) -> Re
     """Tagged values, typed by the tool's schema. A raw value ends at the first closing tag."""
     key_end = tags.before_value.split()[0].partition(">")
     closer = tags.after_value.strip("\n")
+    alternatives = Alternatives(schema_of(schema))
     opening = "{"
     while (yield from cursor.accept(tags.before_key)):
         key = yield from _collect(cursor, key_end[0] + key_end[1], 0)
@@ -110,7 +112,7 @@ def tagged_arguments(cursor: Cursor, sink: Sink, tags: Tags, schema: Json) -> Re
         sink(f"{opening}{_quoted(key)}: ", cursor.position - 1)
         opening = ", "
         drop = int(tags.after_value.startswith("\n"))
-        types = value_types(property_schema(schema, key), schema)
+        types = alternatives.argument_types(key)
         if types == {"string"}:
             sink('"', cursor.position - 1)
             if not (
@@ -139,10 +141,12 @@ def _quoted(text: str) -> str:
 
 def _typed(raw: str, types: set[str]) -> str:
     """A raw value as JSON: itself if it reads as a type that the schema allows, else a string."""
-    text = _PYTHON_WORDS.get(raw.strip(), raw.strip())
+    text = PYTHON_WORDS.get(raw.strip(), raw.strip())
     try:
         kind = type_of(msgspec.json.decode(text))
     except (msgspec.DecodeError, RecursionError):
         return _quoted(raw)
-    allowed = kind in types or (kind == "integer" and "number" in types)
-    return text if "string" not in types or (allowed and kind != "string") else _quoted(raw)
+    is_untyped = types == set(TYPES)
+    if is_untyped or "string" not in types:
+        return text
+    return text if kind in types and kind != "string" else _quoted(raw)

@@ -42,6 +42,16 @@ class EmptyBecause(StrEnum):
     CALL_CUT_BEFORE_NAME = "call_cut_before_name"
 
 
+class Violation(Struct, frozen=True, omit_defaults=True):
+    """A way in which a finished answer or call breaks its schema."""
+
+    path: str
+    """A JSON Pointer into the value. A key that the schema does not name is written as `*`."""
+    keyword: str
+    call_index: int | None = None
+    """None for the answer."""
+
+
 class Ending(Struct, frozen=True, omit_defaults=True):
     cause: Cause
     matched: str | int | None = None
@@ -51,6 +61,7 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     """None on a turn without reasoning."""
     unenforced: tuple[str, ...] = ()
     """Schema keywords that the grammar could not enforce."""
+    violations: tuple[Violation, ...] = ()
     upstream_reason: str | None = None
     inferred: bool = False
     usage_estimated: bool = False

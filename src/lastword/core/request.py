@@ -13,6 +13,9 @@ from lastword.core.events import Json
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 Prompt: TypeAlias = str | list[int]
 
+ANY_OBJECT: Json = {"type": "object"}
+"""The schema of JSON mode."""
+
 
 def whole_object(text: str) -> Json | None:
     """JSON text as an object, or None if it is not a whole one."""
@@ -76,6 +79,8 @@ class Tool(Struct, frozen=True):
     strict: bool = False
     declared: Json | None = None
     """The caller's own Chat-style declaration, which a template prints key by key."""
+    freeform: bool = False
+    """It takes raw text. The schema is ours, and only wraps that text for the model."""
 
     def declaration(self) -> Json:
         fields = {"name": self.name, "description": self.description, "parameters": self.parameters}

@@ -56,8 +56,11 @@ class TokenTurn:
     def phase(self) -> Phase:
         return self.turn.splitter.phase if self.turn.splitter else Phase.ANSWER
 
-    def push(self, token: int, entry: TokenLogprob | None = None) -> None:
-        """Take the next token. Call `check_limit` once any other reason to end has had its say."""
+    def push(self, token: int, entry: TokenLogprob | None = None, overlap: int = 0) -> None:
+        """Take the next token. Call `check_limit` once any other reason to end has had its say.
+
+        `overlap` is how many of its first bytes the prompt already holds.
+        """
         turn, request, vocabulary = self.turn, self._request, self._vocabulary
         self.count += 1
         turn.armed = self.count > request.min_tokens
@@ -70,7 +73,7 @@ class TokenTurn:
             self.end(Cause.END_OF_TURN)
             return
         was_reasoning = self.phase is Phase.REASONING
-        piece = vocabulary.pieces[token]
+        piece = vocabulary.pieces[token][overlap:]
         if vocabulary.markers.get(token) in self._markers:
             turn.write(self._utf8.decode(b"", final=True))
             self._write(piece, entry, marker=True)

@@ -8,7 +8,8 @@ from lastword.core.request import Request, Sampling
 from lastword.core.split import Layout
 from lastword.core.tokens import Vocabulary
 from lastword.engine.drafts import Index
-from lastword.engine.guide import Rules
+from lastword.engine.grammar.guide import Rules
+from lastword.engine.healing import PrefixIndex
 
 _LUMP = 64
 """Events that are delivered together to a caller who only wants the whole reply."""
@@ -26,6 +27,8 @@ class Job:
     layout: Layout
     vocabulary: Vocabulary
     rules: Rules | None
+    prefixes: PrefixIndex | None
+    """Given if the prompt ends within a message, and so needs token healing."""
     deliver: Callable[[list[Event]], None]
     cancelled: bool = False
     started: int = 0

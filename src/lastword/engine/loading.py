@@ -42,6 +42,7 @@ def load(source: str, settings: EngineSettings, limits: Limits) -> LocalModel:
         generation,
         template,
         plan.name,
+        settings.describe_schemas,
         engine.capacity.context,
     )
     identity = hashlib.sha256(repr(facts).encode()).hexdigest()
@@ -84,4 +85,10 @@ def _conversations(
     if not source:
         return None
     special = [spelling for spelling, id_ in tokenizer.added.items() if id_ in tokenizer.special]
-    return Conversations(Template(source, tokenizer.named), tokenizer.added, special, chosen)
+    return Conversations(
+        Template(source, tokenizer.named),
+        tokenizer.added,
+        special,
+        chosen,
+        describes_schemas=settings.describe_schemas,
+    )

@@ -4,18 +4,20 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import Callable, Set
-from functools import partial
+from functools import cached_property, partial
 
 from msgspec.structs import replace
 
 from lastword.backend import Stream, putter
+from lastword.backends.validation import validated
 from lastword.core.errors import RequestError
 from lastword.core.events import End, Event
 from lastword.core.request import Origin, Prompt, Request, Sampling
 from lastword.core.split import Layout
 from lastword.core.syntax import Format
 from lastword.core.tokens import Vocabulary
-from lastword.engine.grammars import Grammars
+from lastword.engine.grammar.compiler import Grammars
+from lastword.engine.healing import PrefixIndex
 from lastword.engine.job import Job
 from lastword.engine.loop import Engine
 from lastword.engine.sampling import with_defaults
@@ -49,7 +51,8 @@ class LocalModel:
         spellings = markers_of(conversations.format) if conversations else set()
         markers = {tokenizer.added[s]: s for s in spellings if s in tokenizer.added}
         self.vocabulary = Vocabulary(tokenizer.pieces, eos, tokenizer.special | eos, markers)
-        self.grammars = Grammars(tokenizer, self.vocabulary)
+        syntax = conversations.format.calls if conversations else None
+        self.grammars = Grammars(tokenizer, self.vocabulary, syntax)
         self._defaults = defaults
         self._capacity = capacity
         self._in_flight: set[object] = set()
@@ -58,10 +61,21 @@ class LocalModel:
     def ready(self) -> bool:
         return self.engine.alive
 
+    @cached_property
+    def prefixes(self) -> PrefixIndex:
+        return PrefixIndex(self.vocabulary)
+
+    def warm_up(self) -> None:
+        """Build the token tables now. That holds the GIL, so later it would stall every stream."""
+        _ = self.grammars.lexicon(), self.prefixes
+
     async def close(self) -> None:
         await asyncio.to_thread(self.engine.close)
 
-    async def generate(self, request: Request) -> Stream:
+    def generate(self, request: Request) -> Stream:
+        return validated(request, self._generate(request))
+
+    async def _generate(self, request: Request) -> Stream:
         if len(self._in_flight) >= self._capacity:
             message = f"too many requests are waiting; the limit is {self._capacity} in all"
             raise RequestError(message, status=429, retry_after="1")
@@ -101,11 +115,8 @@ class LocalModel:
     def _prepare(self, request: Request, deliver: Callable[[list[Event]], None]) -> Job:
         for name in request.foreign:
             raise RequestError(f"{name} is not supported for a model that runs here", name)
-        if (
-            request.prefill
-            and request.messages[-1].text
-            and (request.constraint or request.tool_choice.forced)
-        ):
+        continues_text = request.prefill and bool(request.messages[-1].text)
+        if continues_text and (request.constraint or request.tool_choice.forced):
             raise RequestError(
                 "a message cannot be continued under a grammar or a forced call", "messages"
             )
@@ -117,11 +128,13 @@ class LocalModel:
         sampling = with_defaults(request.sampling, self._defaults)
         if sampling.seed is None:
             sampling = replace(sampling, seed=secrets.randbits(64))
-        syntax = self.conversations.format.calls if self.conversations else None
-        rules = self.grammars.rules(request, layout, syntax)
+        rules = self.grammars.rules(request, layout)
         echoed = request.prompts if request.echo else ()
         echoes = [p if isinstance(p, str) else self.tokenizer.decode(p) for p in echoed]
-        return Job(request, prompts, echoes, sampling, layout, self.vocabulary, rules, deliver)
+        prefixes = self.prefixes if continues_text else None
+        return Job(
+            request, prompts, echoes, sampling, layout, self.vocabulary, rules, prefixes, deliver
+        )
 
     def _prompts(self, request: Request, limit: int) -> tuple[list[list[int]], Layout]:
         if request.prompts:

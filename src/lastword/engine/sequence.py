@@ -7,7 +7,8 @@ from lastword.core.events import Cause, Logprobs, Text, TokenLogprob
 from lastword.core.tokens import TokenTurn
 from lastword.engine.blocks import Table
 from lastword.engine.drafts import Drafter, index_of
-from lastword.engine.guide import Guide
+from lastword.engine.grammar.guide import Guide
+from lastword.engine.healing import Healing
 from lastword.engine.job import Job
 from lastword.engine.runner import Draw, Logits, Segment
 from lastword.engine.sampling import Chooser
@@ -25,14 +26,19 @@ class Sequence:
         which, member = divmod(choice, request.n)
         self.job, self.choice = job, choice
         self.tokens = list(job.prompts[which])
-        self.prompt_length = len(self.tokens)
         self.computed = 0
         self.table = Table(request.caller)
         self._counts_cached = member == 0
-        room = context - self.prompt_length
+        room = context - len(self.tokens)
         self._turn = TokenTurn(choice, request, job.layout, job.vocabulary, room, job.out)
         self._chooser = Chooser(job.sampling, member, self.tokens)
         self._guide = Guide(job.rules, self._turn) if job.rules else None
+        self._healing = None
+        is_forced = bool(self._guide and self._guide.forced)
+        if job.prefixes and not is_forced and (loose_end := job.prefixes.loose_end(self.tokens)):
+            self._healing = Healing(job.prefixes, loose_end)
+            del self.tokens[-len(loose_end) :]
+        self.prompt_length = len(self.tokens)
         self._early_bans = {*request.stop_token_ids, *job.vocabulary.eos}
         self._drafter = None
         if speculation:
@@ -145,15 +151,19 @@ class Sequence:
         guide = self._guide
         if guide and guide.forced:
             return guide.forced[0]
-        banned = self._bans()
+        banned = set() if self._healing else self._bans()
+        mask = self._healing.mask() if self._healing else None
         for attempt in range(_MAX_REDRAWS):
-            mask = guide.mask() if guide and attempt else None
             token = logits.draw(self._chooser.draw(row, banned, attempt, mask))
             if token is None:
                 break
             if not guide or guide.permits(token):
                 return token
             banned.add(token)
+            if not attempt:
+                if guide.steer(token):
+                    return guide.forced[0]
+                mask = mask or guide.mask(token)
         if guide:
             guide.check()
         raise RequestError(
@@ -164,15 +174,26 @@ class Sequence:
         turn, job, guide = self._turn, self.job, self._guide
         wants_score = logits is not None and job.request.logprobs is not None
         reasoning_before = turn.reasoning_count
+        overlap = self._healing.take(token) if self._healing else 0
+        if self._healing and self._healing.is_done:
+            self._healing = None
+        if overlap is None:
+            self._append(token)
+            return
         if guide:
             guide.before(token)
-        turn.push(token, self._score(logits, row, token) if logits and wants_score else None)
+        turn.push(
+            token, self._score(logits, row, token) if logits and wants_score else None, overlap
+        )
         job.completion_tokens += 1
         job.reasoning_tokens += turn.reasoning_count - reasoning_before
-        self.tokens.append(token)
+        self._append(token)
         if guide and not self.ended and guide.after(token):
             turn.end(Cause.END_OF_TURN)
         turn.check_limit()
+
+    def _append(self, token: int) -> None:
+        self.tokens.append(token)
         self._chooser.note(token)
         if self._drafter:
             self._drafter.note()

@@ -6,6 +6,7 @@ import re
 import secrets
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,6 +14,8 @@ import msgspec
 from lastword.core.errors import RequestError
 from lastword.core.events import Json
 from lastword.core.request import Attachment, Message, Request, ToolCall
+from lastword.core.schemas.descriptions import described_fields
+from lastword.core.schemas.schema import schema_of
 from lastword.core.syntax import Format, ReasoningSyntax
 from lastword.formats import probes
 from lastword.formats.template import Template
@@ -23,6 +26,8 @@ SEAM = f"zq{secrets.token_hex(12)}qz"
 It is letters and digits, so that it comes unchanged through `tojson`, `repr` and `trim`.
 """
 _CONTINUE = f"zq{secrets.token_hex(12)}qz"
+_SAMPLE = 16
+"""Descriptions that are looked for in the conversation, to tell whether it holds the schema."""
 _TURN_START = 256
 """How far back to look for the assistant's turn, if no special token marks its start."""
 
@@ -41,7 +46,10 @@ class Conversations:
         added_tokens: Collection[str],
         special_tokens: Collection[str],
         chosen: Format | None = None,
+        *,
+        describes_schemas: bool = True,
     ) -> None:
+        self._describes_schemas = describes_schemas
         self.template = template
         self._habits = probes.habits_of(template)
         record = chosen or probes.select_format(template, self._habits, added_tokens)
@@ -119,6 +127,11 @@ class Conversations:
         habits = self._habits
         names = {call.id: call.name for message in request.messages for call in message.calls}
         entries = [self._entry(message, names) for message in request.messages]
+        if note := self._as_text(_schema_note(request) if self._describes_schemas else ""):
+            if entries[0]["role"] == "system":
+                entries[0]["content"] += f"\n\n{note}"
+            else:
+                entries.insert(0, {"role": "system", "content": note})
         if tools and not habits.tools:
             at = next((i for i, e in enumerate(entries) if e["role"] != "system"), len(entries))
             entries.insert(at, {"role": "system", "content": self._tool_guide(tools)})
@@ -203,6 +216,22 @@ class Conversations:
         listed = "\n".join(msgspec.json.encode(d["function"]).decode() for d in declarations)
         example = self.format.calls.write([ToolCall("", "TOOL_NAME", '{"ARGUMENT": "VALUE"}')])
         return f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}"
+
+
+def _schema_note(request: Request) -> str:
+    """What the answer's schema says of its fields. Empty if the caller has already told the model."""
+    if not (request.constraint and request.answers_in_json) or request.tool_choice.forced:
+        return ""
+    fields = described_fields(schema_of(request.constraint.source))
+    said = "\n".join(message.text for message in request.messages)
+    if all(text in said or json.dumps(text) in said for text in islice(fields.values(), _SAMPLE)):
+        return ""
+    opening = "Unless you call a tool, reply" if request.callable_tools else "Reply"
+    whole = fields.pop("", None)
+    lines = [f"{opening} with JSON. {whole}" if whole else f"{opening} with JSON."]
+    if fields:
+        lines[0] += "\nIts fields are:" if whole else " Its fields are:"
+    return "\n".join([*lines, *(f"- {path}: {text}" for path, text in fields.items())])
 
 
 def _any_of(controls: Iterator[str]) -> str:

@@ -73,6 +73,7 @@ class _Message(Struct):
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
     name: str | None = None
+    prefix: bool | None = None
 
     def read(self) -> Message:
         content = self.content or self.refusal or []
@@ -137,6 +138,7 @@ def read(body: Json) -> Request:
     if wire.continue_final_message and wire.messages[-1].role != "assistant":
         message = "continue_final_message needs a last message from the assistant"
         raise RequestError(message, "continue_final_message")
+    is_prefix = wire.messages[-1].role == "assistant" and wire.messages[-1].prefix
     budgets = (
         wire.thinking_token_budget,
         wire.reasoning_budget_tokens,
@@ -146,7 +148,7 @@ def read(body: Json) -> Request:
         Origin("chat", body),
         foreign,
         messages=tuple(message.read() for message in wire.messages),
-        prefill=bool(wire.continue_final_message),
+        prefill=bool(wire.continue_final_message or is_prefix),
         open_turn=wire.add_generation_prompt is not False,
         template_arguments=wire.chat_template_kwargs or {},
         tools=tuple(tools),

@@ -32,7 +32,7 @@ async def cached(
 ) -> Stream:
     """A store that is down only makes it a miss."""
     identity = msgspec.json.encode((request.caller, request.model, backend.fingerprint(request)))
-    key = f"lastword:cache:1:{hashlib.sha256(identity).hexdigest()}"
+    key = f"lastword:cache:2:{hashlib.sha256(identity).hexdigest()}"
 
     async def keep(result: Result) -> None:
         if any(choice.ending.unchecked for choice in result.choices):

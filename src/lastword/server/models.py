@@ -89,5 +89,5 @@ def _load(settings: LocalSettings, config: Config) -> Backend:
     from lastword.engine.loading import load  # A gateway never imports the engine.
 
     model = load(settings.source, settings, config.limits)
-    model.grammars.lexicon()  # Building it holds the GIL, which would later stall every stream.
+    model.warm_up()
     return model

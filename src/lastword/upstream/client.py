@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from lastword import logs
 from lastword.backend import Stream, collect
+from lastword.backends.validation import validated
 from lastword.core.errors import RequestError
 from lastword.core.events import End, Event, Extra, Json, Usage
 from lastword.core.limits import Limits
@@ -88,7 +89,10 @@ class Upstream:
         relay = Relay(request, self._layout(request), distrust=distrust)
         return Reading(self._dialect, relay, self._limits.upstream_event_bytes)
 
-    async def generate(self, request: Request) -> Stream:
+    def generate(self, request: Request) -> Stream:
+        return validated(request, self._generate(request))
+
+    async def _generate(self, request: Request) -> Stream:
         data = encode(self._body(request) | self._dialect.streaming(request))
         path, replicas = self._dialect.path(request), self.replicas.order(request)
         for replica in replicas:
@@ -130,7 +134,7 @@ class Upstream:
             )
         # Chat has no way to count, but a reply of one token comes with the exact figure.
         request = replace(request, max_tokens=1, stop=())
-        return (await collect(request, self.generate(request))).usage.prompt_tokens
+        return (await collect(request, self._generate(request))).usage.prompt_tokens
 
     async def model_names(self) -> list[str]:
         listed = (await self._fetch("/models", None, None)).get("data") or ()

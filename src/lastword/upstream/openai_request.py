@@ -5,7 +5,7 @@ from itertools import pairwise
 import msgspec
 
 from lastword.core.events import Json
-from lastword.core.request import Attachment, Message, Request, Tool, ToolChoice
+from lastword.core.request import Attachment, Constraint, Message, Request, Tool, ToolChoice
 from lastword.protocols.chat import call_body, message_body
 from lastword.settings import UpstreamSettings
 from lastword.upstream.dialect import image_url, present, refuse, without
@@ -31,6 +31,8 @@ def body(request: Request, settings: UpstreamSettings) -> Json:
         fields = without(request.origin.body, *own)
         if request.messages:
             fields["messages"] = list(map(_with_whole_calls, fields["messages"], request.messages))
+        if request.constraint and (fields.get("response_format") or {}).get("schema"):
+            fields["response_format"] = _response_format(request.constraint)  # Few know that form.
     else:
         fields = _translated(request)
     # An upstream may stop inside reasoning, lose the text that it held back, and need not name the
@@ -78,12 +80,16 @@ def _translated(request: Request) -> Json:
         fields |= {"continue_final_message": True, "add_generation_prompt": False}
     if request.logprobs is not None:
         fields |= {"logprobs": True, "top_logprobs": request.logprobs}
-    if constraint := request.constraint:
-        named = {"name": "answer", "schema": constraint.source, "strict": constraint.strict}
-        fields["response_format"] = {"type": "json_schema", "json_schema": named}
+    if request.constraint:
+        fields["response_format"] = _response_format(request.constraint)
     if request.tools:
         fields |= _tool_fields(request)
     return fields
+
+
+def _response_format(constraint: Constraint) -> Json:
+    named = {"name": "answer", "schema": constraint.source, "strict": constraint.strict}
+    return {"type": "json_schema", "json_schema": named}
 
 
 def _tool_fields(request: Request) -> Json:

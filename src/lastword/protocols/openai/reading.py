@@ -10,7 +10,7 @@ from lastword.core.errors import RequestError
 from lastword.core.events import (
     Json,
 )
-from lastword.core.request import Constraint, Origin, Request, Sampling
+from lastword.core.request import ANY_OBJECT, Constraint, Origin, Request, Sampling
 from lastword.protocols.codec import (
     Count,
     Fraction,
@@ -53,7 +53,7 @@ class NamedSchema(Struct):
     strict: bool | None = None
 
 
-class _ResponseFormat(Struct):
+class _ResponseFormat(NamedSchema, kw_only=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -118,19 +118,20 @@ class Options(Struct, kw_only=True):
     def _constraint(self) -> Constraint | None:
         found = _structured(self.structured_outputs) if self.structured_outputs else []
         if (format_ := self.response_format) and format_.type != "text":
-            found.append(schema_constraint(format_.type, format_.json_schema, "response_format"))
+            named = format_.json_schema or format_  # Some clients put the schema beside the type.
+            found.append(schema_constraint(format_.type, named, "response_format"))
         if len(found) > 1:
             message = "give only one of response_format and the kinds of structured_outputs"
             raise RequestError(message, "structured_outputs")
         return found[0] if found else None
 
 
-def schema_constraint(kind: str, named: NamedSchema | None, param: str) -> Constraint:
-    if kind == "json_object":
-        return Constraint("json", {"type": "object"}, param=param)
-    if named is None or named.schema is None:
+def schema_constraint(kind: str, named: NamedSchema, param: str) -> Constraint:
+    if named.schema or (kind == "json_schema" and named.schema is not None):
+        return Constraint("json", named.schema, bool(named.strict), param)
+    if kind == "json_schema":
         raise RequestError(f"{param} of type json_schema needs a schema", param)
-    return Constraint("json", named.schema, bool(named.strict), param)
+    return Constraint("json", ANY_OBJECT, param=param)
 
 
 def _structured(outputs: _StructuredOutputs) -> list[Constraint]:
@@ -141,7 +142,7 @@ def _structured(outputs: _StructuredOutputs) -> list[Constraint]:
         raise RequestError(f"{param}.json is not JSON: {error}", param) from None
     options = [
         Constraint("json", schema, param=param),
-        Constraint("json", {"type": "object"} if outputs.json_object else None, param=param),
+        Constraint("json", ANY_OBJECT if outputs.json_object else None, param=param),
         Constraint("regex", outputs.regex, param=param),
         Constraint("choice", outputs.choice, param=param),
         Constraint("grammar", outputs.grammar, param=param),

@@ -136,7 +136,7 @@ def offered_tools(body: Json) -> list[Offered]:
                 text = wire.description or ""
                 if grammar := (wire.format or {}).get("definition"):
                     text += f"\n\nThe input must match this grammar:\n{grammar}"
-                tool = Tool(tool.name, text, _CUSTOM_SCHEMA, strict=True)
+                tool = Tool(tool.name, text, _CUSTOM_SCHEMA, strict=True, freeform=True)
                 yield Offered(tool, name, namespace, custom=True, has_grammar=bool(grammar))
 
     return list(walk(convert(body.get("tools"), list[_Tool] | None, "tools"), None))  # type: ignore[arg-type]

@@ -13,8 +13,11 @@ from lastword.core.errors import RequestError
 from lastword.core.limits import TOOL_NAME
 from lastword.core.split import Phase
 from lastword.core.tokens import TokenTurn, Vocabulary
+from lastword.engine.grammar import steering
 
 _MAX_SEPARATORS = 2
+REFUEL_EVERY = 16
+"""Tokens between masks that nobody needs. llguidance renews its lexer's budget only with a mask."""
 _TAIL = 64
 """Bytes of context that are enough to see a marker being spelled out."""
 
@@ -28,6 +31,10 @@ class Rules:
     """Binds the whole answer."""
     calls: LLMatcher | None
     """Binds a call that the model began by itself, from its name on."""
+    after_numbers: int | None
+    """If the grammar is one of JSON, a bit for each token that cannot go on with a number."""
+    is_exact: bool
+    """Some part is strict, or is no schema. Any other grammar is dropped if it becomes too costly."""
     encode: Callable[[str], list[int]]
     opening: list[int]
     closing: list[int]
@@ -71,11 +78,35 @@ class Guide:
             return matcher is None or _accepts(matcher, token)
         return True
 
-    def mask(self) -> bytes | None:
+    def steer(self, refused: int) -> bool:
+        """Force what a refused token meant, if that can be told. Returns whether it could."""
+        matcher, rules = self._active, self._rules
+        if not matcher or rules.after_numbers is None:
+            return False
+
+        def accepts(text: str) -> bool:
+            tokens = rules.encode(text)
+            return matcher.validate_tokens(tokens) == len(tokens)
+
+        if text := steering.substitute(rules.vocabulary.pieces[refused], self._tail, accepts):
+            self.forced.extend(rules.encode(text))
+        return bool(text)
+
+    def mask(self, refused: int) -> bytes | None:
         """For a second draw. Without one, the tokens that were refused are simply left out."""
         waiting = self._waiting if self._turn.phase is not Phase.REASONING else None
         matcher = self._active or waiting or self._after_name()
-        return matcher.compute_bitmask() if matcher else None
+        mask = matcher.compute_bitmask() if matcher else None
+        self.check()
+        if not mask or (matcher and matcher.is_error()):
+            return None
+        rules = self._rules
+        if rules.after_numbers and steering.ends_number(
+            rules.vocabulary.pieces[refused], self._tail
+        ):
+            enders = int.from_bytes(mask, "little") & rules.after_numbers
+            return enders.to_bytes(len(mask), "little") if enders else mask
+        return mask
 
     def before(self, token: int) -> None:
         """A token is about to be written."""
@@ -92,6 +123,8 @@ class Guide:
             else:
                 self._separators += len(self._rules.vocabulary.pieces[token])
         if self._active:
+            if self._turn.count % REFUEL_EVERY == REFUEL_EVERY - 1:
+                self._active.compute_bitmask()
             self._active.consume_token(token)
             self.check()
 
@@ -121,9 +154,14 @@ class Guide:
         return False
 
     def check(self) -> None:
-        if self._active and self._active.is_error():
+        if not (self._active and self._active.is_error()):
+            return
+        if self._rules.is_exact:
             reason = self._active.get_error().partition("\n")[0]
             raise RequestError(f"the grammar cannot go on: {reason}", status=422)
+        self._active = None
+        self.forced.clear()
+        self._turn.turn.unenforced += ("$schema",)
 
     def _look_ahead(self) -> None:
         if self.forced:
@@ -133,6 +171,7 @@ class Guide:
             self.forced.extend(self._rules.closing)
         elif self._active:
             self.forced.extend(self._active.compute_ff_tokens())
+            self.check()
 
     def _open(self, token: int) -> None:
         """A spelled-out opener may start as the answer would. Once it cannot, it is finished."""

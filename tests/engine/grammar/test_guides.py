@@ -155,7 +155,7 @@ def test_each_kind_of_structured_output(saying, outputs, content):
 
 
 def test_what_cannot_be_enforced_is_named_and_the_rest_is_enforced(saying):
-    items = {"type": "string", "pattern": "^(?!x)", "format": "colour"}
+    items = {"type": "string", "pattern": "(?<!x)$", "format": "colour"}
     loose = {"type": "array", "items": items, "uniqueItems": True, "minItems": 1}
     choice = saying("prose", favourites={'"': 9, "]": 8}).choice(**schema(loose))
     assert choice.ending["unenforced"] == ["format", "pattern", "uniqueItems"]

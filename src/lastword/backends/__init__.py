@@ -1,0 +1,1 @@
+"""What the server and the library need from a model, and what stands around every model."""

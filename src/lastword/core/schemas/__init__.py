@@ -1,0 +1,1 @@
+"""JSON Schemas: read as people write them, opened into alternatives, and checked against a reply."""

@@ -1,0 +1,228 @@
+"""Compiling a request's constraints. This runs in a worker thread, and its results are cached."""
+
+import re
+import threading
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import msgspec
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from msgspec import Struct
+
+from lastword.core.errors import RequestError
+from lastword.core.request import Constraint, Request, Tool, ToolChoice
+from lastword.core.split import Layout
+from lastword.core.syntax import CallSyntax
+from lastword.core.tokens import Vocabulary
+from lastword.engine.grammar.graph import Detail
+from lastword.engine.grammar.guide import Rules
+from lastword.engine.grammar.reply_grammar import Owner, ReplyGrammar
+from lastword.engine.grammar.size import TooLargeError
+from lastword.engine.grammar.steering import tokens_after_numbers
+from lastword.engine.tokenizer import Tokenizer
+
+EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}
+"""Thinking tokens. Higher levels have no budget."""
+
+_REHEARSAL = 24
+_LIMITS = LLParserLimits(
+    verbose_errors=False,
+    max_items_in_row=10_000,
+    initial_lexer_fuel=4_000_000,
+    step_lexer_fuel=1_000_000,
+)
+
+
+class _Demand(Struct, frozen=True):
+    """All of a request that its grammar depends on."""
+
+    constraint: Constraint | None = None
+    tools: tuple[Tool, ...] = ()
+    forced: bool = False
+    several: bool = False
+
+    @property
+    def binds_answer(self) -> bool:
+        """If not, the grammar binds only a call that the model begins by itself."""
+        return self.constraint is not None or self.forced
+
+    @property
+    def is_json(self) -> bool:
+        return self.constraint is None or self.constraint.kind == "json"
+
+    @property
+    def exact_parts(self) -> list[Constraint | Tool]:
+        """Those that must be enforced in full, or else refused."""
+        constraint = None if self.forced else self.constraint
+        is_exact = constraint and (constraint.strict or constraint.kind != "json")
+        tools = [tool for tool in self.tools if tool.strict]
+        return [constraint, *tools] if constraint and is_exact else [*tools]
+
+
+class _CompileError(Exception):
+    pass
+
+
+class Compiled(NamedTuple):
+    matcher: LLMatcher
+    unenforced: tuple[str, ...]
+
+
+class _Spelling:
+    """The vocabulary as llguidance wants it. Text never becomes a special token or a marker."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
+        reserved = {*vocabulary.special, *vocabulary.markers, *vocabulary.eos}
+        self.tokens = [piece or b"<unused>" for piece in vocabulary.pieces]
+        self.special_token_ids = [*reserved, *(i for i, p in enumerate(vocabulary.pieces) if not p)]
+        self.eos_token_id = min(vocabulary.eos, default=0)
+        self._tokenizer = tokenizer
+        self._reserved = reserved
+
+    def __call__(self, data: bytes) -> list[int]:
+        tokens = []
+        for token in self._tokenizer.encode_within(data.decode()):
+            if token in self._reserved:
+                spelling = self.tokens[token].decode()
+                tokens += self._tokenizer.encode_within(spelling[0])
+                tokens += self._tokenizer.encode_within(spelling[1:])
+            else:
+                tokens.append(token)
+        return tokens
+
+
+class Grammars:
+    def __init__(
+        self, tokenizer: Tokenizer, vocabulary: Vocabulary, syntax: CallSyntax | None
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._syntax = syntax
+        self._marker_ids = {spelling: token for token, spelling in vocabulary.markers.items()}
+        self._lock = threading.Lock()
+        self._lexicon: LLTokenizer | None = None
+        self._cached = lru_cache(maxsize=64)(self._compile_encoded)
+
+    def rules(self, request: Request, layout: Layout) -> Rules | None:
+        """None if nothing has to be enforced."""
+        budget = _thinking_budget(request) if layout.reasoning else None
+        forbidden = []
+        if (syntax := self._syntax) and request.tools and request.tool_choice is ToolChoice.NONE:
+            forbidden = [syntax.opener, syntax.before_name] if syntax.bare else [syntax.opener]
+        demand = _demand_of(request, layout)
+        has_grammar = bool(demand.constraint or demand.tools)
+        if not (has_grammar or forbidden or budget is not None):
+            return None
+        compiled = self._cached(msgspec.json.encode(demand)) if has_grammar else None
+        reasoning, encode = layout.reasoning, self._tokenizer.encode_within
+        return Rules(
+            vocabulary=self._vocabulary,
+            answer=compiled.matcher if compiled and demand.binds_answer else None,
+            calls=compiled.matcher if compiled and not demand.binds_answer else None,
+            after_numbers=self._after_numbers if compiled and demand.is_json else None,
+            is_exact=bool(demand.exact_parts),
+            encode=self.lexicon().tokenize_str if compiled else encode,
+            opening=encode(reasoning.opening) if reasoning else [],
+            closing=encode(reasoning.closing) if reasoning else [],
+            budget=budget,
+            forbidden=[text.encode() for text in forbidden],
+            unenforced=compiled.unenforced if compiled else (),
+        )
+
+    def lexicon(self) -> LLTokenizer:
+        with self._lock:
+            if self._lexicon is None:
+                spelling = TokenizerWrapper(_Spelling(self._tokenizer, self._vocabulary))
+                self._lexicon = LLTokenizer(
+                    spelling, eos_token=sorted(self._vocabulary.eos) or None
+                )
+            return self._lexicon
+
+    @cached_property
+    def _after_numbers(self) -> int:
+        return tokens_after_numbers(self._vocabulary.pieces)
+
+    def _compile_encoded(self, encoded: bytes) -> Compiled:
+        """Schemas that are not strict are loosened until the whole compiles."""
+        demand = msgspec.json.decode(encoded, type=_Demand)
+        for detail in Detail:
+            with suppress(_CompileError):
+                return self._compile(demand, detail)
+            if detail is Detail.ALL:
+                self._refuse_exact_parts(demand)
+        raise RequestError("the tools cannot be compiled together: they are too large", "tools")
+
+    def _refuse_exact_parts(self, demand: _Demand) -> None:
+        """A joint grammar's error does not say whose it is, so each part is compiled alone."""
+        for part in demand.exact_parts:
+            alone = _Demand(tools=(part,)) if isinstance(part, Tool) else _Demand(part)
+            try:
+                self._compile(alone, Detail.ALL)
+            except _CompileError as error:
+                owner = Owner.of(part)
+                raise RequestError(
+                    f"{owner.name} cannot be compiled: {error}", owner.param
+                ) from None
+
+    def _compile(self, demand: _Demand, detail: Detail) -> Compiled:
+        writer = ReplyGrammar(self._marker_ids, detail)
+        try:
+            grammar = writer.lark.grammar(self._start_rule(writer, demand))
+        except TooLargeError as error:
+            raise _CompileError(error) from None
+        matcher = LLMatcher(self.lexicon(), grammar, log_level=0, limits=_LIMITS)
+        _rehearse(matcher, self.lexicon())
+        if matcher.is_error():
+            raise _CompileError(re.sub(r"\s+", " ", matcher.get_error())[:500])
+        matcher.reset()
+        return Compiled(matcher, tuple(sorted(writer.unenforced)))
+
+    def _start_rule(self, writer: ReplyGrammar, demand: _Demand) -> str:
+        syntax, tools, several = self._syntax, demand.tools, demand.several
+        options = []
+        if demand.constraint and not demand.forced:
+            options.append(writer.answer(demand.constraint))
+        if syntax and tools and demand.binds_answer:
+            options.append(writer.calls(syntax, tools, forced=demand.forced, several=several))
+        elif syntax and tools:
+            options.append(writer.rest_of_calls(syntax, tools, several=several))
+        return " | ".join(options)
+
+
+def _thinking_budget(request: Request) -> int | None:
+    if request.thinking_budget is not None:
+        return request.thinking_budget
+    if request.thinking is False:
+        return 0  # This closes a block that the template opens even so.
+    return EFFORT_BUDGETS.get(request.reasoning_effort or "")
+
+
+def _demand_of(request: Request, layout: Layout) -> _Demand:
+    forced = request.tool_choice.forced
+    tools = tuple(
+        Tool(tool.name, None, tool.parameters if forced or tool.strict else None, tool.strict)
+        for tool in (layout.tools if layout.calls else ())
+    )
+    several = request.parallel_calls and request.tool_choice is not ToolChoice.NAMED
+    return _Demand(request.constraint, tools, forced, several)
+
+
+def _rehearse(matcher: LLMatcher, lexicon: LLTokenizer) -> None:
+    """Walk a little way in: for JSON, into an object and past its first values.
+
+    A grammar that is too costly then fails here, not in a step that others share. And the lexer
+    states that are built on the way are copied with the matcher.
+    """
+    matcher.try_consume_tokens(lexicon.tokenize_str("{"))
+    closers = lexicon.tokenize_str('"') + lexicon.tokenize_str(",")
+    for _ in range(_REHEARSAL):
+        if matcher.is_stopped() or not (
+            mask := int.from_bytes(matcher.compute_bitmask(), "little")
+        ):
+            return
+        lowest = (mask & -mask).bit_length() - 1
+        matcher.consume_token(next((token for token in closers if mask >> token & 1), lowest))
+        matcher.consume_tokens(matcher.compute_ff_tokens())
