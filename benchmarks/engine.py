@@ -16,7 +16,7 @@ from benchmarks.harness import LASTWORD, at_once, print_row, started, timed
 from benchmarks.limits import Limits, ceiling
 from benchmarks.workloads import SUITES
 from lastword import Generator
-from lastword.engine import machine
+from lastword.runners import machine
 
 US, LLAMA, OPENVINO = "lastword", "llama.cpp", "OpenVINO"
 RAW = [

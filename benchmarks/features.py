@@ -11,7 +11,7 @@ from benchmarks import workloads
 from benchmarks.harness import LASTWORD, print_row, started, timed
 from lastword import Generator
 from lastword.core.request import Request, Tool, ToolCall
-from lastword.core.split import Layout
+from lastword.core.splitter import Markup
 from lastword.core.turn import Turn
 from lastword.formats.records import FORMATS
 
@@ -54,7 +54,7 @@ def parsing():
                 [ToolCall("", "write", json.dumps({"text": (workloads.PROSE * 3)[:size]}))]
             )
             turn, began = (
-                Turn(0, Request(), Layout(calls=syntax, tools=tools), []),
+                Turn(0, Request(), Markup(calls=syntax, tools=tools), []),
                 time.perf_counter(),
             )
             for start in range(0, len(text), 4):

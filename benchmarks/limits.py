@@ -8,13 +8,13 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
-from lastword.engine import machine
-from lastword.engine.cpu import instructions, layout
-from lastword.engine.cpu.architecture import read_architecture
-from lastword.engine.cpu.kernels import emit, tiles
-from lastword.engine.cpu.kernels.emit import I32, I64
-from lastword.engine.cpu.weights import Weights
-from lastword.engine.files import open_checkpoint
+from lastword.checkpoints import open_checkpoint
+from lastword.runners import machine
+from lastword.runners.cpu import instructions, layout
+from lastword.runners.cpu.architecture import read_architecture
+from lastword.runners.cpu.kernels import emit, tiles
+from lastword.runners.cpu.kernels.emit import I32, I64
+from lastword.runners.cpu.weights import Weights
 
 _CHAINS = 12
 

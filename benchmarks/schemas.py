@@ -14,6 +14,7 @@ from collections import Counter
 from pathlib import Path
 from statistics import median, quantiles
 
+from lastword.checkpoints import open_checkpoint
 from lastword.core.errors import RequestError
 from lastword.core.request import Constraint, Request
 from lastword.core.schemas.alternatives import (
@@ -24,12 +25,11 @@ from lastword.core.schemas.alternatives import (
 )
 from lastword.core.schemas.schema import schema_of
 from lastword.core.schemas.validation import violations
-from lastword.core.split import Layout
-from lastword.core.tokens import Vocabulary
-from lastword.engine.files import open_checkpoint
+from lastword.core.splitter import Markup
+from lastword.core.token_turn import Vocabulary
 from lastword.engine.grammar.compiler import Grammars
 from lastword.engine.grammar.guide import REFUEL_EVERY
-from lastword.engine.loading import load_tokenizer
+from lastword.engine.loader import load_tokenizer
 from lastword.settings import DEFAULT_MODEL
 
 
@@ -123,7 +123,7 @@ class Bench:
         began = time.perf_counter()
         try:
             rules = self.grammars.rules(
-                Request(constraint=Constraint("json", row["schema"])), Layout()
+                Request(constraint=Constraint("json", row["schema"])), Markup()
             )
         except RequestError:
             yield "schemas refused"

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from lastword.core.limits import Limits
-from lastword.engine.loading import load
+from lastword.engine.loader import load
 from lastword.settings import DEFAULT_MODEL, EngineSettings
 from tests.support.detectors import DetectorServer
 from tests.support.scripted import scripted

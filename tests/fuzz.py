@@ -16,7 +16,7 @@ with atheris.instrument_imports(include=["lastword"]):
     from lastword.core.fold import Fold
     from lastword.core.limits import Limits
     from lastword.core.request import Tool, ToolCall
-    from lastword.core.split import Layout
+    from lastword.core.splitter import Markup
     from lastword.formats.records import FORMATS
     from lastword.protocols import chat, messages, responses
     from lastword.settings import UpstreamSettings
@@ -62,7 +62,7 @@ def stream(choice, size, data):
 
 def markers(choice, size, data):
     record, text = RECORDS[choice // 4 % len(RECORDS)], data.decode(errors="replace")
-    layout = Layout(record.reasoning, calls=record.calls, tools=TOOLS, starts_open=bool(choice & 1))
+    layout = Markup(record.reasoning, calls=record.calls, tools=TOOLS, starts_open=bool(choice & 1))
     cause = Cause.MAX_TOKENS if choice & 2 else Cause.END_OF_TURN
     whole = turns.read([text], layout, cause, stop=("xx",))
     assert turns.read(in_pieces(text, size), layout, cause, stop=("xx",)) == whole

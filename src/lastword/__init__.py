@@ -21,7 +21,7 @@ from lastword.core.fold import Choice, Result
 from lastword.core.limits import Limits
 from lastword.core.request import ToolCall
 from lastword.core.stops import StopGate
-from lastword.generator import Generator
+from lastword.library.generator import Generator
 
 __all__ = [
     "CallArguments",

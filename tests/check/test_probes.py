@@ -10,8 +10,8 @@ import pytest
 from aiohttp import web
 
 from lastword import LastwordError
+from lastword.check.checker import Settings, run
 from lastword.check.probes import PROBES
-from lastword.check.running import Settings, run
 from tests.conftest import load_model
 from tests.support import commands
 from tests.support.faulty import Faulty

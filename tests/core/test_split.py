@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from lastword.core.events import Cause, EmptyBecause
 from lastword.core.request import Tool, ToolCall
-from lastword.core.split import Layout
+from lastword.core.splitter import Markup
 from lastword.formats.records import FORMATS
 from tests.support.turns import CUTS, cut, read, read_any_way
 
@@ -16,7 +16,7 @@ TOOLS = [Tool("f", parameters=SCHEMA), Tool("fix"), Tool("exact", strict=True)]
 
 
 def layout(name="hermes", **more):
-    return Layout(FORMATS[name].reasoning, calls=FORMATS[name].calls, tools=TOOLS, **more)
+    return Markup(FORMATS[name].reasoning, calls=FORMATS[name].calls, tools=TOOLS, **more)
 
 
 HERMES, OPEN = layout(), layout(starts_open=True)

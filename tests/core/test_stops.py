@@ -6,8 +6,8 @@ from lastword import StopGate
 from lastword.core.events import Cause, TokenLogprob
 from lastword.core.fold import Fold
 from lastword.core.request import Request
-from lastword.core.split import Layout
-from lastword.core.tokens import TokenTurn, Vocabulary
+from lastword.core.splitter import Markup
+from lastword.core.token_turn import TokenTurn, Vocabulary
 from tests.support.turns import CUTS, cut
 
 LETTERS = "ab]é🌵\n"
@@ -46,7 +46,7 @@ def test_any_bytes_in_any_tokens_ended_anywhere_give_the_oracles_result(data, st
     pieces = [piece for piece in cut(b"".join(data), points) if piece]
     events, eos = [], len(pieces)
     request = Request(stop=tuple(filter(None, stops)), max_tokens=limit, logprobs=0)
-    turn = TokenTurn(0, request, Layout(), Vocabulary([*pieces, b""], {eos}), 99, events)
+    turn = TokenTurn(0, request, Markup(), Vocabulary([*pieces, b""], {eos}), 99, events)
     for token, piece in enumerate([*pieces, b""]):
         if not turn.turn.ended:
             turn.push(token, TokenLogprob(piece, -1.0))

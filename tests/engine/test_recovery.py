@@ -8,9 +8,9 @@ import time
 import pytest
 
 from lastword import ModelError
-from lastword.engine.cpu import instructions
-from lastword.engine.cpu.native import kernels_for
-from lastword.engine.files import derived, open_checkpoint
+from lastword.checkpoints import derived, open_checkpoint
+from lastword.runners.cpu import instructions
+from lastword.runners.cpu.native import kernels_for
 from tests.conftest import SMALL
 from tests.support import commands, tiny
 from tests.support.serving import eventually, user

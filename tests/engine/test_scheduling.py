@@ -3,8 +3,8 @@ import random
 import pytest
 
 from lastword import Generator
-from lastword.engine import machine
-from lastword.engine.blocks import BlockPool, Table
+from lastword.engine.state.blocks import BlockPool, BlockTable
+from lastword.runners import machine
 from tests.conftest import SMALL, load_model
 from tests.support.scripted import START, scripted
 from tests.support.serving import user
@@ -79,7 +79,7 @@ def test_a_cached_prefix_belongs_to_its_caller_and_the_cache_stays_small():
     pool, tokens = BlockPool(total=100, size=2, keep=4), list(range(7))
 
     def run(scope):
-        table = Table(scope)
+        table = BlockTable(scope)
         cached = pool.adopt(table, tokens)
         pool.grow(table, len(tokens))
         pool.publish(table, tokens, len(tokens))

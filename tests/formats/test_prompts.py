@@ -8,9 +8,9 @@ import transformers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from lastword import RequestError
-from lastword.core.split import Layout
-from lastword.engine.files import open_checkpoint
-from lastword.engine.loading import _conversations, load_tokenizer
+from lastword.checkpoints import open_checkpoint
+from lastword.core.splitter import Markup
+from lastword.engine.loader import _conversations, load_tokenizer
 from lastword.formats.conversation import Conversations
 from lastword.formats.template import Template
 from lastword.protocols import chat
@@ -168,7 +168,7 @@ def test_a_templates_own_calls_are_read_back_however_they_are_cut(name):
     turn = text[text.index("{" if record.calls.bare else record.calls.opener, text.rindex("Hi")) :]
     turn = re.split(r"<\|(?:im_end|eot_id|observation)\|>|</s>|<｜end▁of▁sentence｜>", turn)[0]
     request = chat.read({"messages": HI, "tools": TOOLS})
-    _, answer, calls, end = read_any_way(turn, Layout(calls=record.calls, tools=request.tools))
+    _, answer, calls, end = read_any_way(turn, Markup(calls=record.calls, tools=request.tools))
     assert (answer, calls, end.cause) == ("", [("get_weather", arguments)] * 2, "end_of_turn")
 
 

@@ -7,7 +7,7 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from lastword.engine.files import open_checkpoint
+from lastword.checkpoints import open_checkpoint
 from lastword.settings import DEFAULT_MODEL
 from tests.conftest import ON_EACH_RUNNER, load_model
 from tests.support.serving import calls_of, reasoning_of, serving, tool, user

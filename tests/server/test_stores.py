@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from lastword.server.stores import MemoryStore
+from lastword.backends.stores import MemoryStore
 from tests.support.scripted import scripted
 from tests.support.serving import HI, eventually, serving
 from tests.support.upstreams import chat_reply, delta

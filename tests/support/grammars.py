@@ -3,8 +3,8 @@
 from functools import cache
 
 from lastword.core.request import Constraint, Request
-from lastword.core.split import Layout
-from lastword.core.tokens import Vocabulary
+from lastword.core.splitter import Markup
+from lastword.core.token_turn import Vocabulary
 from lastword.engine.grammar.compiler import Grammars
 from tests.support.scripted import EOS, make_tokenizer
 
@@ -21,7 +21,7 @@ class Grammar:
 
     def __init__(self, schema, *, strict=True):
         request = Request(constraint=Constraint("json", schema, strict))
-        rules = _grammars().rules(request, Layout())
+        rules = _grammars().rules(request, Markup())
         self.unenforced, self._matcher = rules.unenforced, rules.answer
 
     def allows(self, text):

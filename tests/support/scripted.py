@@ -8,17 +8,17 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from lastword.core.request import Sampling
-from lastword.engine.cpu import instructions
-from lastword.engine.cpu.architecture import padded
-from lastword.engine.cpu.logits import HostLogits
-from lastword.engine.cpu.native import kernels_for
-from lastword.engine.local import LocalModel
+from lastword.engine.local_model import LocalModel
 from lastword.engine.loop import Engine
-from lastword.engine.runner import Capacity
 from lastword.engine.tokenizer import Tokenizer, _byte_level_table
 from lastword.formats.conversation import Conversations
 from lastword.formats.records import format_named
 from lastword.formats.template import Template
+from lastword.runners.cpu import instructions
+from lastword.runners.cpu.architecture import padded
+from lastword.runners.cpu.logits import HostLogits
+from lastword.runners.cpu.native import kernels_for
+from lastword.runners.interface import Capacity
 from lastword.settings import EngineSettings
 
 EOS, CONTROL, START = "<|end|>", "<|control|>", "<|start|>"
@@ -95,6 +95,9 @@ class ScriptedRunner:
                 row[:] = self._base
                 row[self._next(past[:length])] = 30
         return self._logits
+
+    def release(self, sequence_id):
+        pass
 
     def close(self):
         pass

@@ -23,7 +23,7 @@ from lastword.protocols.codec import checked
 from lastword.server.access import Access
 from lastword.server.app import make_app
 from lastword.server.config import Config
-from lastword.server.listening import listening
+from lastword.server.listener import listening
 from lastword.server.models import Models
 from lastword.settings import Policy
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 import transformers
 
-from lastword.engine.choosing import choose_runner
-from lastword.engine.files import open_checkpoint
-from lastword.engine.runner import Segment
+from lastword.checkpoints import open_checkpoint
+from lastword.runners.interface import Segment
+from lastword.runners.selection import choose_runner
 from lastword.settings import EngineSettings
 
 PASSAGE = Path(__file__).with_name("passage.txt").read_text()
@@ -61,7 +61,11 @@ def our_logits(source, tokens, chunk=256, **settings):
         logits = runner.forward(
             [
                 Segment(
-                    part, start, blocks, len(part), len(tokens) > (runner.capacity.switch_at or 1e9)
+                    part,
+                    start,
+                    blocks,
+                    len(part),
+                    variant=runner.capacity.variant_for(len(tokens)),
                 )
             ]
         )

@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 from msgspec.structs import replace
 
-from lastword.backend import Stream
+from lastword.backends.model import Stream
 from lastword.core.errors import RequestError
 from lastword.core.events import (
     CallArguments,

@@ -15,7 +15,7 @@ from lastword.check.replies import Reply
 from lastword.check.verdicts import Failed, Fault, Refused, Skip
 from lastword.core.errors import LastwordError
 from lastword.core.events import Json
-from lastword.network import Client, read_at_most
+from lastword.http_client import Client, read_at_most
 
 BUDGET_SPENT = "the token budget is spent"
 _SECONDS = 120

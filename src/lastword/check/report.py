@@ -10,9 +10,9 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
+from lastword.check.checker import Findings, Outcome, Settings, Status, run
 from lastword.check.endpoint import BUDGET_SPENT
 from lastword.check.probes.probe import Rule
-from lastword.check.running import Findings, Outcome, Settings, Status, run
 
 _STYLES = {Status.PASS: "green", Status.FAIL: "bold red", Status.SKIPPED: "dim"}
 _TITLES = {Rule.CONTRACT: "The API's own contract", Rule.STRICT: "lastword's stricter rules"}

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from lastword.core import bodies
-from lastword.core.bodies import MalformedError, expect
-from lastword.core.cursor import SPACE, Cursor, Reading
+from lastword.core import arguments
+from lastword.core.arguments import MalformedError, expect
+from lastword.core.cursor import SPACE, Cursor, Parser
 from lastword.core.limits import TOOL_NAME
 from lastword.core.request import Tool, whole_object
 from lastword.core.syntax import Body, CallSyntax, Tags
@@ -16,15 +16,15 @@ _ARGUMENT_KEYS = ("arguments", "parameters")
 _SHORT_STRING = re.compile(r'[^"]{1,64}')
 
 
-class Kind(Enum):
+class SpanKind(Enum):
     REASONING = auto()
     ANSWER = auto()
     NAME = auto()
     ARGUMENTS = auto()
 
 
-class Piece(NamedTuple):
-    kind: Kind
+class Span(NamedTuple):
+    kind: SpanKind
     text: str
     start: int
     """Where in the model's raw text it came from."""
@@ -45,9 +45,9 @@ class CallReader:
         self.arguments_first = False
         self._cursor = cursor
         self._arguments: list[str] = []
-        self._emit: Callable[[Piece], None]
+        self._emit: Callable[[Span], None]
 
-    def read(self, emit: Callable[[Piece], None]) -> Reading[None]:
+    def read(self, emit: Callable[[Span], None]) -> Parser[None]:
         """Raises `MalformedError` where the text stops being a call to an offered tool."""
         cursor, syntax = self._cursor, self.syntax
         self._emit, self._arguments = emit, []
@@ -62,13 +62,13 @@ class CallReader:
         yield from expect(cursor, syntax.after_name)
         if isinstance(syntax.body, Tags):
             schema = tool.parameters or {}
-            yield from bodies.tagged_arguments(cursor, self._argument, syntax.body, schema)
+            yield from arguments.tagged_arguments(cursor, self._argument, syntax.body, schema)
         else:
-            yield from bodies.json_arguments(cursor, self._argument)
+            yield from arguments.json_arguments(cursor, self._argument)
         self._finish_arguments()
         yield from expect(cursor, syntax.after_arguments)
 
-    def _name(self, terminator: str = "") -> Reading[Tool]:
+    def _name(self, terminator: str = "") -> Parser[Tool]:
         cursor = self._cursor
         start, self.partial_name = cursor.position, ""
         while TOOL_NAME.match(following := (yield from cursor.peek())):
@@ -81,13 +81,13 @@ class CallReader:
         if tool.strict and self.arguments_first:  # No grammar was there to hold them to the schema.
             raise MalformedError
         self.tool, self.partial_name, self.name_end = tool, None, cursor.position
-        self._emit(Piece(Kind.NAME, tool.name, start))
+        self._emit(Span(SpanKind.NAME, tool.name, start))
         return tool
 
     def _argument(self, text: str, start: int) -> None:
         self._arguments.append(text)
         if self.tool:
-            self._emit(Piece(Kind.ARGUMENTS, text, start))
+            self._emit(Span(SpanKind.ARGUMENTS, text, start))
 
     def _finish_arguments(self) -> None:
         if not self._arguments:
@@ -96,7 +96,7 @@ class CallReader:
             raise MalformedError
         self.whole = True
 
-    def _object(self) -> Reading[None]:
+    def _object(self) -> Parser[None]:
         cursor = self._cursor
         yield from expect(cursor, "{")
         while True:
@@ -112,13 +112,15 @@ class CallReader:
                 yield from self._name('"')
                 cursor.take(1)
                 if self.arguments_first:
-                    self._emit(Piece(Kind.ARGUMENTS, "".join(self._arguments), cursor.position - 1))
+                    self._emit(
+                        Span(SpanKind.ARGUMENTS, "".join(self._arguments), cursor.position - 1)
+                    )
             elif key in _ARGUMENT_KEYS and not self.whole:
                 self.arguments_first = not self.tool
-                yield from bodies.json_arguments(cursor, self._argument)
+                yield from arguments.json_arguments(cursor, self._argument)
                 self._finish_arguments()
             elif self.tool or key in ("type", "id"):
-                yield from bodies.json_value(cursor, lambda *_: None)
+                yield from arguments.json_value(cursor, lambda *_: None)
             else:
                 raise MalformedError
             if not (yield from cursor.accept(",")):

@@ -12,7 +12,7 @@ from typing import TypeAlias, TypeVar
 from lastword.core.matcher import Matcher
 
 T = TypeVar("T")
-Reading: TypeAlias = Generator[None, None, T]
+Parser: TypeAlias = Generator[None, None, T]
 Sink: TypeAlias = Callable[[str, int], None]
 """Takes a piece of text and the position at which it starts."""
 
@@ -77,7 +77,7 @@ class Cursor:
         self._at += count
         return self._text[self._at - count : self._at]
 
-    def peek(self) -> Reading[str]:
+    def peek(self) -> Parser[str]:
         """The next character, or "" at the end."""
         while self._at == len(self._text):
             if self.ended:
@@ -91,11 +91,11 @@ class Cursor:
         found = pattern.match(self._text, self._at)
         return self.take(found.end() - self._at) if found else ""
 
-    def skip(self, run: re.Pattern[str]) -> Reading[None]:
+    def skip(self, run: re.Pattern[str]) -> Parser[None]:
         while (yield from self.peek()) and self.match(run):
             pass
 
-    def accept(self, literal: str) -> Reading[bool]:
+    def accept(self, literal: str) -> Parser[bool]:
         """Take a literal, whatever whitespace it is written with. On a mismatch, take nothing."""
         start = self.position
         for character in "".join(literal.split()):
@@ -108,7 +108,7 @@ class Cursor:
             self._at += 1
         return True
 
-    def accept_marker(self, marker: str) -> Reading[bool]:
+    def accept_marker(self, marker: str) -> Parser[bool]:
         """Take a marker if it comes next."""
         if not (yield from self.peek()):
             return False
@@ -123,7 +123,7 @@ class Cursor:
         self._at += len(marker) * found
         return found
 
-    def until(self, markers: tuple[str, ...], sink: Sink, drop: int | None = None) -> Reading[str]:
+    def until(self, markers: tuple[str, ...], sink: Sink, drop: int | None = None) -> Parser[str]:
         """Send text to the sink up to a marker, and take and return that; or return "" at the end.
 
         Newlines just before the marker are dropped. For a value, which must reach its marker, `drop`

@@ -133,7 +133,7 @@ class CallArguments(_Event, frozen=True):
     text: str
 
 
-class Seal(_Event, frozen=True):
+class ReasoningSignature(_Event, frozen=True):
     """An upstream's signature for the reasoning just before, which it wants back in history."""
 
     choice: int
@@ -195,6 +195,14 @@ class End(_Event, frozen=True):
 
 
 Content: TypeAlias = (
-    Reasoning | Seal | Text | Refusal | CallStart | CallArguments | Logprobs | Extra | Detections
+    Reasoning
+    | ReasoningSignature
+    | Text
+    | Refusal
+    | CallStart
+    | CallArguments
+    | Logprobs
+    | Extra
+    | Detections
 )
 Event: TypeAlias = Content | Token | End | Usage

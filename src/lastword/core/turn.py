@@ -6,7 +6,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from lastword.core.alignment import Alignment
-from lastword.core.calls import Kind, Piece
+from lastword.core.calls import Span, SpanKind
 from lastword.core.errors import RequestError
 from lastword.core.events import (
     CallArguments,
@@ -24,7 +24,7 @@ from lastword.core.events import (
     TokenLogprob,
 )
 from lastword.core.request import Request
-from lastword.core.split import Layout, Splitter
+from lastword.core.splitter import Markup, Splitter
 from lastword.core.stops import StopGate
 
 
@@ -32,15 +32,15 @@ def new_call_id() -> str:
     return f"call_{secrets.token_hex(12)}"
 
 
-def _joined(pieces: list[Piece]) -> list[Piece]:
+def _joined(pieces: list[Span]) -> list[Span]:
     """Arguments are read in small pieces; neighbours leave as one."""
     if len(pieces) < 2:
         return pieces
-    joined: list[Piece] = []
+    joined: list[Span] = []
     for kind, group in groupby(pieces, lambda piece: piece.kind):
         run = list(group)
-        if kind is Kind.ARGUMENTS:
-            run = [Piece(kind, "".join(piece.text for piece in run), run[0].start)]
+        if kind is SpanKind.ARGUMENTS:
+            run = [Span(kind, "".join(piece.text for piece in run), run[0].start)]
         joined += run
     return joined
 
@@ -48,7 +48,7 @@ def _joined(pieces: list[Piece]) -> list[Piece]:
 class Turn:
     """Appends its events to `out`. Once it has ended, it ignores whatever it is given."""
 
-    def __init__(self, choice: int, request: Request, layout: Layout, out: list[Event]) -> None:
+    def __init__(self, choice: int, request: Request, layout: Markup, out: list[Event]) -> None:
         self.choice = choice
         self.ended = False
         self.armed = True
@@ -137,20 +137,20 @@ class Turn:
             return EmptyBecause.REASONING_NEVER_CLOSED
         return EmptyBecause.CONTROL_TOKENS_ONLY
 
-    def _route(self, pieces: list[Piece]) -> None:
+    def _route(self, pieces: list[Span]) -> None:
         for kind, text, start in _joined(pieces):
-            if kind is Kind.NAME:
+            if kind is SpanKind.NAME:
                 self._flush_gate()  # A stop cannot reach across a call.
             if self._stopped:
                 return
-            if kind is Kind.ANSWER:
+            if kind is SpanKind.ANSWER:
                 self._answer(text, start)
                 continue
-            if self.alignment and (self._shows_reasoning or kind is not Kind.REASONING):
+            if self.alignment and (self._shows_reasoning or kind is not SpanKind.REASONING):
                 self._logprobs(self.alignment.shown(start, start + len(text)))
-            if kind is Kind.REASONING:
+            if kind is SpanKind.REASONING:
                 self._out.append(Reasoning(self.choice, text))
-            elif kind is Kind.NAME:
+            elif kind is SpanKind.NAME:
                 self._out.append(CallStart(self.choice, self._calls, new_call_id(), text))
                 self._calls += 1
             else:

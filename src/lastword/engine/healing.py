@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lastword.core.tokens import Vocabulary
+from lastword.core.token_turn import Vocabulary
 
 _MOST_TOKENS = 8
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from lastword.core.events import Event, Usage
 from lastword.core.request import Request, Sampling
-from lastword.core.split import Layout
-from lastword.core.tokens import Vocabulary
-from lastword.engine.drafts import Index
+from lastword.core.splitter import Markup
+from lastword.core.token_turn import Vocabulary
+from lastword.engine.drafts.prompt_lookup import NgramIndex
 from lastword.engine.grammar.guide import Rules
 from lastword.engine.healing import PrefixIndex
 
@@ -24,7 +24,7 @@ class Job:
     echoes: list[str]
     """Each prompt's text, if it is to be echoed."""
     sampling: Sampling
-    layout: Layout
+    layout: Markup
     vocabulary: Vocabulary
     rules: Rules | None
     prefixes: PrefixIndex | None
@@ -34,7 +34,7 @@ class Job:
     started: int = 0
     ended: int = 0
     out: list[Event] = field(default_factory=list)
-    index: tuple[int, Index] | None = None
+    index: tuple[int, NgramIndex] | None = None
     """The drafting index of the prompt whose choices are being started."""
     completion_tokens: int = 0
     reasoning_tokens: int = 0

@@ -10,12 +10,12 @@ from typing import Any
 from lastword import logs
 from lastword.core.errors import ModelError, RequestError
 from lastword.core.events import Cause, End, Ending
-from lastword.engine.blocks import BlockPool
-from lastword.engine.drafts import Price
+from lastword.engine.drafts.threshold import DraftThreshold
 from lastword.engine.job import Job
-from lastword.engine.runner import Runner, Segment
-from lastword.engine.scheduler import Scheduler
+from lastword.engine.scheduler import Scheduled, Scheduler
 from lastword.engine.sequence import Sequence
+from lastword.engine.state.blocks import BlockPool
+from lastword.runners.interface import Runner
 from lastword.settings import EngineSettings
 
 
@@ -32,8 +32,8 @@ class Engine:
             capacity.block_count if capacity.reserved else keep,
             sharing=capacity.paged,
         )
-        self.scheduler = Scheduler(pool, capacity, settings.max_batch, self._start)
-        self._price = Price()
+        self.scheduler = Scheduler(pool, capacity, settings.max_batch, self._start, runner.release)
+        self._price = DraftThreshold()
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._open: set[Job] = set()
@@ -95,24 +95,24 @@ class Engine:
         for sequence in self.scheduler.running:
             if sequence.choice in sequence.job.request.dropped:
                 self._advance(sequence, sequence.drop)
-        self.scheduler.sweep()
-        if step := self.scheduler.schedule(self._price.of_a_row):
+        self.scheduler.remove_finished()
+        if step := self.scheduler.schedule(self._price.value):
             self._forward(step)
-        self.scheduler.sweep()
+        self.scheduler.remove_finished()
         for job in self._touched:
             if job.ended == job.choices:
                 self.cancel(job)
             job.flush()
         self._touched.clear()
 
-    def _forward(self, step: list[tuple[Sequence, Segment]]) -> None:
+    def _forward(self, step: list[Scheduled]) -> None:
         segments = [segment for _, segment in step]
         firsts = accumulate((segment.wanted for segment in segments), initial=0)
         placed = [(*pair, row) for pair, row in zip(step, firsts, strict=False)]
         began = time.perf_counter()
         try:
             logits = self.runner.forward(segments)
-            logits.foresee(
+            logits.prefetch_draws(
                 draw for sequence, segment, row in placed for draw in sequence.draws(segment, row)
             )
         except ModelError:
@@ -125,7 +125,7 @@ class Engine:
                 self._advance(sequence, sequence.fail, RequestError("the model failed", status=500))
             return
         rows, wanted = sum(len(s.tokens) for s in segments), sum(s.wanted for s in segments)
-        self._price.record(time.perf_counter() - began, rows, len(step), reading=wanted < rows)
+        self._price.record(time.perf_counter() - began, rows, len(step), has_prefill=wanted < rows)
         for sequence, segment, row in placed:
             self._advance(sequence, sequence.record, segment, logits, row)
 

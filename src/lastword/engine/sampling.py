@@ -11,7 +11,7 @@ import msgspec
 
 from lastword.core.errors import ModelError
 from lastword.core.request import Sampling
-from lastword.engine.runner import Adjustment, Draw, Sampler
+from lastword.runners.interface import Adjustment, Draw, Sampler
 
 _FROM_CONFIG = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _POSITION_STRIDE = 0xD1B54A32D192ED03

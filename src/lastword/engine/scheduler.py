@@ -1,143 +1,180 @@
-"""Which tokens of which sequences go into the next step."""
+"""Continuous batching: which tokens of which sequences go into the next step.
+
+A choice goes from *queued* (it costs nothing yet) to *waiting* (it has a `Sequence`, but no blocks)
+to *running*. A running sequence always has blocks for all its tokens. One with a single token left
+to compute is *decoding*, and gets a row in every step. One with more is in *prefill*, and shares
+the rows that are left.
+
+When blocks run out, the newest running sequence is *preempted*: it gives its blocks up and goes to
+the front of the waiting queue. It keeps its tokens, its turn and its random key. So once it is
+admitted again, it adopts what the prefix cache still holds, prefills the rest, and draws exactly
+the token that it would have drawn.
+"""
 
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
-from lastword.engine.blocks import BlockPool
 from lastword.engine.job import Job
-from lastword.engine.runner import Capacity, Segment
 from lastword.engine.sequence import Sequence
+from lastword.engine.state.blocks import BlockPool
+from lastword.runners.interface import Capacity, Segment
+
+
+class Scheduled(NamedTuple):
+    sequence: Sequence
+    segment: Segment
 
 
 class Scheduler:
     def __init__(
-        self, pool: BlockPool, capacity: Capacity, max_batch: int, start: Callable[[Job], Sequence]
+        self,
+        pool: BlockPool,
+        capacity: Capacity,
+        max_batch: int,
+        start: Callable[[Job], Sequence],
+        release: Callable[[int], None],
     ) -> None:
-        """`start` makes a job's next choice. A choice costs nothing until it has a slot."""
-        self._switch_at = capacity.switch_at or capacity.context
+        """`start` makes a job's next choice. `release` is told the id of one that stops running."""
         self.pool = pool
         self.running: list[Sequence] = []
-        self._jobs: deque[Job] = deque()
-        self._displaced: deque[Sequence] = deque()
+        """Oldest first."""
+        self._waiting: deque[Sequence] = deque()
+        self._queued: deque[Job] = deque()
         self._max_batch = min(max_batch, capacity.max_rows)
         self._capacity = capacity
         self._start = start
-        self._steps = self._starts_left = 0
+        self._release = release
+        self._steps = 0
+        self._starts_left = 0
 
     @property
     def idle(self) -> bool:
-        return not (self.running or self._displaced or self._jobs)
+        return not (self.running or self._waiting or self._queued)
 
     def add(self, job: Job) -> None:
-        self._jobs.append(job)
+        self._queued.append(job)
 
-    def sweep(self) -> None:
+    def remove_finished(self) -> None:
         """Free whatever has ended or was cancelled."""
         for sequence in [s for s in self.running if s.ended or s.job.cancelled]:
-            self._release(sequence)
-        if self._displaced:
-            self._displaced = deque(s for s in self._displaced if not s.job.cancelled)
+            self._stop_running(sequence)
+        if self._waiting:
+            self._waiting = deque(s for s in self._waiting if not s.job.cancelled)
 
-    def schedule(self, least_chance: float) -> list[tuple[Sequence, Segment]]:
-        """Writers get a row each, prompts share what is left, and guesses fill a step of writers."""
+    def schedule(self, draft_threshold: float) -> list[Scheduled]:
+        """Decoding sequences get a row each, prefill shares the rest, and drafts fill what is left."""
         self._steps += 1
-        # A choice that needs no logits ends at once and takes no slot, so starts have their own bound.
-        self._starts_left = self._max_batch
-        self._make_room()
+        self._grow_or_preempt()
         self._admit()
-        writers = [s for s in self.running if s.pending == 1]
-        readers = [s for s in self.running if s.pending > 1]
-        # In turn: so a short prompt never waits long, and a long one never starves.
-        if self._steps % 2:
-            readers.sort(key=lambda sequence: sequence.pending)
-        readers.sort(key=lambda sequence: not sequence.replying)  # Forced tokens are not a prompt.
-        spare = self._capacity.max_rows - len(writers)
-        if any(sequence.replying for sequence in self.running):
-            spare = min(spare, self._capacity.smooth_rows)
+        decoding = [sequence for sequence in self.running if sequence.uncomputed == 1]
+        spare_rows = self._capacity.max_rows - len(decoding)
+        if any(sequence.is_past_prompt for sequence in self.running):
+            spare_rows = min(spare_rows, self._capacity.prefill_chunk)
         step = []
-        for sequence in readers:
-            self._adopt(sequence)
-            count = min(sequence.pending, spare)
-            if count < sequence.pending:  # Stop at a block's edge, where others can take it up.
-                count = max(count - (sequence.computed + count) % self.pool.size, 0) or count
-            if count:
-                step.append((sequence, self._segment(sequence, count, [])))
-                spare -= count
-        for sequence in writers:
-            guesses = sequence.guesses(
-                least_chance,
-                spare if sequence.table.far else min(spare, self._switch_at - len(sequence.tokens)),
-            )
-            if guesses and not self.pool.grow(sequence.table, len(sequence.tokens) + len(guesses)):
-                guesses = []
-            step.append((sequence, self._segment(sequence, 1, guesses)))
-            spare -= len(guesses)
+        for sequence in self._prefill_order():
+            if count := self._prefill_count(sequence, spare_rows):
+                step.append(self._scheduled(sequence, count, []))
+                spare_rows -= count
+        for sequence in decoding:
+            drafts = self._drafts(sequence, draft_threshold, spare_rows)
+            step.append(self._scheduled(sequence, 1, drafts))
+            spare_rows -= len(drafts)
         return step
 
-    def _segment(self, sequence: Sequence, count: int, guesses: list[int]) -> Segment:
-        start, end = sequence.computed, sequence.computed + count
-        # Published before it is computed: a later segment of this same step may read it.
-        self.pool.publish(sequence.table, sequence.tokens, end)
-        wanted = len(guesses) + (count if sequence.scoring_prompt else end == len(sequence.tokens))
-        return Segment(
-            sequence.tokens[start:end] + guesses,
-            start,
-            sequence.table.blocks,
-            wanted,
-            sequence.table.far,
-        )
+    def _prefill_order(self) -> list[Sequence]:
+        """Shortest first and oldest first by turns, so no prompt waits long and none starves."""
+        prefilling = [sequence for sequence in self.running if sequence.uncomputed > 1]
+        if self._steps % 2:
+            prefilling.sort(key=lambda sequence: sequence.uncomputed)
+        # Tokens that a grammar forced are part of a reply in progress, and go ahead of any prompt.
+        prefilling.sort(key=lambda sequence: not sequence.is_past_prompt)
+        return prefilling
 
-    def _make_room(self) -> None:
-        """Oldest first. The newest sequence gives its blocks up, and is computed again later."""
+    def _prefill_count(self, sequence: Sequence, spare_rows: int) -> int:
+        # Another sequence may have published more of this prompt since it was admitted.
+        if (cached := self._adopt_prefix(sequence)) > sequence.computed:
+            sequence.skip_to(cached)
+        if sequence.uncomputed <= spare_rows:
+            return sequence.uncomputed
+        # A chunk ends at a block's edge if it can, since only full blocks are shared.
+        to_edge = spare_rows - (sequence.computed + spare_rows) % self.pool.size
+        return to_edge if to_edge > 0 else spare_rows
+
+    def _drafts(self, sequence: Sequence, threshold: float, spare_rows: int) -> list[int]:
+        length, switch = len(sequence.tokens), self._capacity.long_rope_after
+        if switch is not None and length <= switch:
+            spare_rows = min(spare_rows, switch - length)  # Later tokens are of another variant.
+        drafts = sequence.drafts(threshold, spare_rows)
+        return drafts if drafts and self.pool.grow(sequence.table, length + len(drafts)) else []
+
+    def _scheduled(self, sequence: Sequence, count: int, drafts: list[int]) -> Scheduled:
+        table, start, end = sequence.table, sequence.computed, sequence.computed + count
+        # Blocks are published before they are computed, since each layer writes every segment's
+        # keys and values before any segment reads them.
+        self.pool.publish(table, sequence.tokens, end)
+        if sequence.is_scoring_prompt:
+            wanted = count + len(drafts)
+        else:
+            wanted = 1 + len(drafts) if end == len(sequence.tokens) else 0
+        tokens = sequence.tokens[start:end] + drafts
+        segment = Segment(tokens, start, table.blocks, wanted, sequence.id, table.variant)
+        return Scheduled(sequence, segment)
+
+    def _grow_or_preempt(self) -> None:
+        """Give each running sequence blocks for its new tokens, oldest first."""
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
-            if len(sequence.tokens) > self._switch_at and not sequence.table.far:
-                self.pool.release(sequence.table)  # Its keys and values no longer hold.
+            variant = self._capacity.variant_for(len(sequence.tokens))
+            if variant != sequence.table.variant:  # Its keys and values no longer hold.
+                self.pool.release(sequence.table)
                 sequence.restart()
-                sequence.table.far = True
+                sequence.table.variant = variant
             if self.pool.grow(sequence.table, len(sequence.tokens)):
                 index += 1
             else:
-                self._displaced.appendleft(self.running[-1])
-                self._release(self.running[-1])
-                self._displaced[0].restart()
+                self._preempt(self.running[-1])
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop_running(sequence)
+        sequence.restart()
+        self._waiting.appendleft(sequence)
 
     def _admit(self) -> None:
-        while len(self.running) < self._max_batch and (self._displaced or self._next_choice()):
-            sequence = self._displaced[0]
-            sequence.table.far = len(sequence.tokens) > self._switch_at
-            cached = (
-                0 if sequence.scoring_prompt else self.pool.adopt(sequence.table, sequence.tokens)
-            )
+        # A choice that needs no logits ends at once and takes no slot, so starts have their own bound.
+        self._starts_left = self._max_batch
+        while len(self.running) < self._max_batch and (self._waiting or self._start_next_choice()):
+            sequence = self._waiting[0]
+            sequence.table.variant = self._capacity.variant_for(len(sequence.tokens))
+            cached = self._adopt_prefix(sequence)
             if not self.pool.grow(sequence.table, len(sequence.tokens)):
                 self.pool.release(sequence.table)
                 return
             sequence.skip_to(cached)
-            self.running.append(self._displaced.popleft())
+            self.running.append(self._waiting.popleft())
 
-    def _next_choice(self) -> bool:
+    def _start_next_choice(self) -> bool:
         """Jobs take turns, so one with many choices does not shut out the rest."""
-        while self._jobs and self._starts_left:
-            job = self._jobs.popleft()
+        while self._queued and self._starts_left:
+            job = self._queued.popleft()
             if job.cancelled:
                 continue
             self._starts_left -= 1
             sequence = self._start(job)
             if job.started < job.choices:
-                self._jobs.append(job)
+                self._queued.append(job)
             if not sequence.ended:
-                self._displaced.append(sequence)
+                self._waiting.append(sequence)
                 return True
         return False
 
-    def _adopt(self, sequence: Sequence) -> None:
-        if not sequence.scoring_prompt:
-            end = self.pool.adopt(sequence.table, sequence.tokens)
-            if end > sequence.computed:
-                sequence.skip_to(end)
+    def _adopt_prefix(self, sequence: Sequence) -> int:
+        """Returns where the newly adopted blocks end, or 0."""
+        return 0 if sequence.is_scoring_prompt else self.pool.adopt(sequence.table, sequence.tokens)
 
-    def _release(self, sequence: Sequence) -> None:
+    def _stop_running(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.pool.publish(sequence.table, sequence.tokens, sequence.computed)
         self.pool.release(sequence.table)
+        self._release(sequence.id)

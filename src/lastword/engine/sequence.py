@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 from lastword.core.errors import RequestError
 from lastword.core.events import Cause, Logprobs, Text, TokenLogprob
-from lastword.core.tokens import TokenTurn
-from lastword.engine.blocks import Table
-from lastword.engine.drafts import Drafter, index_of
+from lastword.core.token_turn import TokenTurn
+from lastword.engine.drafts.prompt_lookup import PromptLookup, index_of
 from lastword.engine.grammar.guide import Guide
 from lastword.engine.healing import Healing
 from lastword.engine.job import Job
-from lastword.engine.runner import Draw, Logits, Segment
 from lastword.engine.sampling import Chooser
+from lastword.engine.state.blocks import BlockTable
+from lastword.runners.interface import Draw, Logits, Segment
 
 _MAX_REDRAWS = 64
 _MAX_FORCED = 64
@@ -27,7 +27,8 @@ class Sequence:
         self.job, self.choice = job, choice
         self.tokens = list(job.prompts[which])
         self.computed = 0
-        self.table = Table(request.caller)
+        self.id = id(self)
+        self.table = BlockTable(request.caller)
         self._counts_cached = member == 0
         room = context - len(self.tokens)
         self._turn = TokenTurn(choice, request, job.layout, job.vocabulary, room, job.out)
@@ -44,7 +45,7 @@ class Sequence:
         if speculation:
             if not job.index or job.index[0] != which:
                 job.index = which, index_of(self.tokens)
-            self._drafter = Drafter(self.tokens, job.index[1])
+            self._drafter = PromptLookup(self.tokens, job.index[1])
         self._echo = job.echoes[which] if request.echo else None
         self._prompt_scores: list[TokenLogprob] | None = None
         if request.echo and request.logprobs is not None:
@@ -55,15 +56,15 @@ class Sequence:
         return self._turn.turn.ended
 
     @property
-    def pending(self) -> int:
+    def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
 
     @property
-    def replying(self) -> bool:
+    def is_past_prompt(self) -> bool:
         return self.computed >= self.prompt_length
 
     @property
-    def scoring_prompt(self) -> bool:
+    def is_scoring_prompt(self) -> bool:
         """Then every prompt token needs logits, and a cached prefix is of no use."""
         return self._prompt_scores is not None
 
@@ -76,7 +77,7 @@ class Sequence:
     def restart(self) -> None:
         self.computed, self._counts_cached = 0, False
 
-    def guesses(self, least_chance: float, room: int) -> list[int]:
+    def drafts(self, least_chance: float, room: int) -> list[int]:
         """Tokens to run after the last one, in the hope that they come next."""
         room = min(room, self._turn.limit - self._turn.count - 1)
         if self._guide and self._guide.forced:
@@ -85,7 +86,7 @@ class Sequence:
 
     def start(self) -> None:
         """Do whatever needs no logits."""
-        if not self.scoring_prompt:
+        if not self.is_scoring_prompt:
             self._begin_reply()
 
     def draws(self, segment: Segment, first_row: int) -> Iterable[Draw]:

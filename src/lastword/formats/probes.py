@@ -6,11 +6,11 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from lastword.core.calls import Kind
+from lastword.core.calls import SpanKind
 from lastword.core.errors import RequestError
 from lastword.core.events import Json
 from lastword.core.request import Tool, ToolCall
-from lastword.core.split import Layout, Splitter
+from lastword.core.splitter import Markup, Splitter
 from lastword.core.syntax import CallSyntax, Format, ReasoningSyntax
 from lastword.formats.records import FORMATS, THINK
 from lastword.formats.template import Template
@@ -126,10 +126,10 @@ def _format_of_calls(template: Template, habits: Habits) -> Format | None:
 
 
 def _reads_back(syntax: CallSyntax, turn: str, whole: str) -> bool:
-    splitter = Splitter(Layout(calls=syntax, tools=[_TOOL]))
+    splitter = Splitter(Markup(calls=syntax, tools=[_TOOL]))
     # The turn may start within an opener whose first characters the prompt happens to share.
     pieces = splitter.push(turn if syntax.bare else whole.rpartition("zq_user")[2])
-    arguments = "".join(piece.text for piece in pieces if piece.kind is Kind.ARGUMENTS)
+    arguments = "".join(piece.text for piece in pieces if piece.kind is SpanKind.ARGUMENTS)
     return not splitter.broken and arguments == json.dumps(_CALL.parsed())
 
 

@@ -10,7 +10,7 @@ from lastword import logs
 from lastword.core.errors import RequestError
 from lastword.core.events import Detection
 from lastword.guard.detector import Context, Detector
-from lastword.network import Closed
+from lastword.http_client import Closed
 
 _BATCH = 64
 _WORD = re.compile(r"[^\W_]+")

@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from lastword.backend import Backend, Stream
+from lastword.backends.model import Backend, Stream
 from lastword.core.errors import RequestError
 from lastword.core.estimates import estimate_usage
 from lastword.core.events import Cause, End, Ending, Event, Json, Usage

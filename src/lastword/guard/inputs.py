@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from lastword.core.events import Detection, Detections
 from lastword.core.request import Request, ToolCall
 from lastword.guard.arguments import Unescaper
+from lastword.guard.checked_text import PLACEHOLDER, SLICE, CheckedText, Redactor
 from lastword.guard.checks import Checks
-from lastword.guard.watch import PLACEHOLDER, SLICE, Redactor, Watch
 
 Decode = Callable[[list[int]], str]
 
@@ -99,7 +99,7 @@ def _all_documents(request: Request, decode: Decode) -> list[_Document]:
 async def check_input(request: Request, checks: Checks, decode: Decode) -> Outcome:
     spans = [check for check in checks.all if check.detector.type == "text_contents"]
     documents = _all_documents(request, decode)
-    watches = [Watch(spans) for _ in documents]
+    watches = [CheckedText(spans) for _ in documents]
     unrested = 0
     for document, watch in zip(documents, watches, strict=True):
         await watch.read("\n".join(document.parts))
@@ -107,7 +107,7 @@ async def check_input(request: Request, checks: Checks, decode: Decode) -> Outco
         if unrested > SLICE:  # Many short messages must not stall other streams either.
             unrested = 0
             await asyncio.sleep(0)
-    conversation = Watch([check for check in checks.all if check not in spans])
+    conversation = CheckedText([check for check in checks.all if check not in spans])
     await conversation.read("the conversation")
     await checks.settle()
 

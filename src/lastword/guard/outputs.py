@@ -5,13 +5,13 @@ from contextlib import aclosing, suppress
 
 from msgspec.structs import replace
 
-from lastword.backend import Stream
+from lastword.backends.model import Stream
 from lastword.core.errors import RequestError
 from lastword.core.estimates import estimate_usage, mark_estimated
 from lastword.core.events import Cause, End, Ending, Event, Usage
 from lastword.core.request import Request
 from lastword.guard.checks import Checks
-from lastword.guard.release import Lane
+from lastword.guard.choice import GuardedChoice
 
 _MAX_UNANSWERED = 64
 """Detector requests after which the backend's stream waits."""
@@ -26,7 +26,7 @@ class _Reply:
         self._checks = checks
         self._out = out
         self._live = {
-            index: Lane(index, checks, out, stops=bool(request.text_stops))
+            index: GuardedChoice(index, checks, out, stops=bool(request.text_stops))
             for index in range(request.choices)
         }
         self._usage: Usage | None = None
@@ -61,7 +61,7 @@ class _Reply:
             return self._last(events, error)
         return [self._usage, *events] if self._usage else events
 
-    def _advance(self, lane: Lane) -> None:
+    def _advance(self, lane: GuardedChoice) -> None:
         lane.advance()
         if lane.blocked:
             self._request.dropped.add(lane.choice)

@@ -12,7 +12,7 @@ from lastword.core.errors import RequestError
 from lastword.core.events import Detection, Json
 from lastword.guard.detector import Context
 from lastword.guard.settings import RemoteSettings
-from lastword.network import Client, Closed, read_at_most
+from lastword.http_client import Client, Closed, read_at_most
 from lastword.settings import secret
 
 _PATHS = {

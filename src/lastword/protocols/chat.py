@@ -13,8 +13,8 @@ from lastword.core.events import (
     Extra,
     Json,
     Reasoning,
+    ReasoningSignature,
     Refusal,
-    Seal,
     Text,
     TokenLogprob,
 )
@@ -207,7 +207,7 @@ class _Thoughts:
         self.blocks: list[Json] = []
         self._unsigned: list[str] = []
 
-    def add(self, event: Reasoning | Seal) -> Json:
+    def add(self, event: Reasoning | ReasoningSignature) -> Json:
         if isinstance(event, Reasoning):
             self._unsigned.append(event.text)
             return _reasoning_body(event.text)
@@ -233,7 +233,7 @@ class Writer(openai.ChunkWriter):
         match event:
             case Text():
                 delta = {"content": event.text}
-            case Reasoning() | Seal() if self._request.show_reasoning:
+            case Reasoning() | ReasoningSignature() if self._request.show_reasoning:
                 delta = self._thoughts[event.choice].add(event)
             case CallStart():
                 delta = {
@@ -261,7 +261,7 @@ def reply(request: Request, result: Result) -> Json:
         message = openai.extras(choice, "message") | {"role": "assistant", "content": content}
         message["refusal"], thoughts = choice.refusal or None, _Thoughts()
         for event in choice.events:
-            if isinstance(event, Reasoning | Seal):
+            if isinstance(event, Reasoning | ReasoningSignature):
                 thoughts.add(event)
         if thoughts.blocks and request.show_reasoning:
             message["thinking_blocks"] = thoughts.blocks

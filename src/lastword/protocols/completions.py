@@ -7,7 +7,7 @@ from lastword.core.errors import RequestError
 from lastword.core.events import Event, Json, Text, TokenLogprob
 from lastword.core.fold import Choice, Result
 from lastword.core.request import Origin, Prompt, Request
-from lastword.core.tokens import Utf8Decoder
+from lastword.core.token_turn import Utf8Decoder
 from lastword.protocols import openai
 from lastword.protocols.codec import Codec, Count, convert
 

@@ -7,7 +7,8 @@ from aiohttp import web
 
 from lastword import logs
 from lastword.core.errors import RequestError
-from lastword.protocols import chat, messages, orchestrator
+from lastword.orchestrator import codec as orchestrator
+from lastword.protocols import chat, messages
 from lastword.server import metrics, page
 from lastword.server.access import Access
 from lastword.server.admission import TICKET, Admission

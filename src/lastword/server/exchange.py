@@ -7,7 +7,7 @@ from typing import Any
 from aiohttp import web
 
 from lastword import logs
-from lastword.backend import Stream, collect
+from lastword.backends.model import Stream, collect
 from lastword.core.errors import RequestError
 from lastword.core.events import Cause, End, Ending
 from lastword.core.request import Request

@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from lastword.backend import Stream, on_success
+from lastword.backends.model import Stream, on_success
+from lastword.backends.stores import Store
 from lastword.core.errors import RequestError
 from lastword.core.events import Json
 from lastword.core.fold import Result
@@ -13,7 +14,6 @@ from lastword.core.request import Request
 from lastword.protocols import responses
 from lastword.protocols.codec import convert, encode
 from lastword.server.admission import Ticket
-from lastword.server.stores import Store
 
 
 class _Stored(Struct):

@@ -10,8 +10,8 @@ from prometheus_client import Counter, Gauge, Histogram, multiprocess
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from lastword.backends.request_log import Entry
 from lastword.core.events import Cause
-from lastword.journal import Entry
 
 if TYPE_CHECKING:
     from lastword.engine.loop import Engine

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
-from lastword.backend import Backend
+from lastword.backends.model import Backend
 from lastword.core.errors import RequestError
 from lastword.server import metrics
 from lastword.server.config import ANY_NAME, Config, LocalSettings
@@ -13,7 +13,7 @@ from lastword.settings import Policy, secret
 from lastword.upstream.client import Upstream
 
 if TYPE_CHECKING:
-    from lastword.engine.local import LocalModel
+    from lastword.engine.local_model import LocalModel
 
 Source = Backend | Callable[[], Backend]
 """A backend, or the slow work of loading one."""
@@ -86,7 +86,7 @@ class Models:
 
 
 def _load(settings: LocalSettings, config: Config) -> Backend:
-    from lastword.engine.loading import load  # A gateway never imports the engine.
+    from lastword.engine.loader import load  # A gateway never imports the engine.
 
     model = load(settings.source, settings, config.limits)
     model.warm_up()

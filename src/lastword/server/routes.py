@@ -10,26 +10,27 @@ from importlib.metadata import version
 from aiohttp import web
 from msgspec.structs import replace
 
-from lastword.backend import Backend
+from lastword.backends.cache import cached
+from lastword.backends.model import Backend
+from lastword.backends.request_log import journaled
+from lastword.backends.stores import MemoryStore, RedisStore, Store
 from lastword.core.errors import RequestError
 from lastword.core.events import Json
 from lastword.core.request import Request
 from lastword.guard.catalog import Catalog
 from lastword.guard.guarded import guard
-from lastword.journal import journaled
-from lastword.protocols import chat, completions, messages, orchestrator, responses
+from lastword.orchestrator import codec as orchestrator
+from lastword.orchestrator.routes import DetectionRoutes
+from lastword.protocols import chat, completions, messages, responses
 from lastword.protocols.codec import Codec
 from lastword.protocols.detections import with_detectors
-from lastword.protocols.messages.reading import read as read_messages
+from lastword.protocols.messages.request import read as read_messages
 from lastword.server import exchange, metrics, page
 from lastword.server.admission import TICKET
-from lastword.server.caching import cached
 from lastword.server.config import Config, Retention
-from lastword.server.detection import DetectionRoutes
 from lastword.server.exchange import CALLER, REQUEST_ID, json_response, require_type
 from lastword.server.history import History
 from lastword.server.models import Models
-from lastword.server.stores import MemoryStore, RedisStore, Store
 from lastword.server.tokens import TokenRoutes
 
 _CODECS = {

@@ -13,7 +13,7 @@ from lastword.server.exchange import json_response
 from lastword.server.models import Models
 
 if TYPE_CHECKING:
-    from lastword.engine.local import LocalModel
+    from lastword.engine.local_model import LocalModel
 
 
 class _Tokens(Struct):

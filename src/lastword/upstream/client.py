@@ -10,22 +10,22 @@ import msgspec
 from msgspec.structs import replace
 
 from lastword import logs
-from lastword.backend import Stream, collect
+from lastword.backends.model import Stream, collect
 from lastword.backends.validation import validated
 from lastword.core.errors import RequestError
 from lastword.core.events import End, Event, Extra, Json, Usage
 from lastword.core.limits import Limits
 from lastword.core.request import Request
-from lastword.core.split import Layout
+from lastword.core.splitter import Markup
 from lastword.formats.records import format_named
-from lastword.network import Client, Closed, read_at_most
+from lastword.http_client import Client, Closed, read_at_most
 from lastword.protocols.codec import encode
 from lastword.settings import UpstreamSettings
 from lastword.upstream import errors, messages_reply, messages_request, openai_reply, openai_request
 from lastword.upstream.dialect import Dialect, count_of, without
-from lastword.upstream.reading import Reading
 from lastword.upstream.relay import Relay
 from lastword.upstream.replicas import Replica, Replicas
+from lastword.upstream.reply_reader import ReplyReader
 
 USAGE_WAIT_SECONDS = 3.0
 """How long a stream that has finished may take to send its usage."""
@@ -84,10 +84,10 @@ class Upstream:
         own = (request.text_stops, request.include_stop, headers)
         return self._settings, sorted(body.items()), own
 
-    def reading(self, request: Request) -> Reading:
+    def reading(self, request: Request) -> ReplyReader:
         distrust = self._dialect.mislabels and not self._settings.trust_finish_reason
         relay = Relay(request, self._layout(request), distrust=distrust)
-        return Reading(self._dialect, relay, self._limits.upstream_event_bytes)
+        return ReplyReader(self._dialect, relay, self._limits.upstream_event_bytes)
 
     def generate(self, request: Request) -> Stream:
         return validated(request, self._generate(request))
@@ -144,15 +144,15 @@ class Upstream:
         name = self._settings.model or request.model
         return ({"model": name} if name else {}) | self._dialect.body(request, self._settings)
 
-    def _layout(self, request: Request) -> Layout:
+    def _layout(self, request: Request) -> Markup:
         if not self._format or request.prompts:
-            return Layout()
+            return Markup()
         switches = (
             request.template_arguments.get(name) for name in ("enable_thinking", "thinking")
         )
         thinks = False not in (request.thinking, *switches) and not request.prefill
         tools = request.callable_tools
-        return Layout(
+        return Markup(
             reasoning=self._format.reasoning,
             starts_open=self._settings.reasoning_starts_open and thinks,
             calls=self._format.calls if tools else None,
@@ -216,7 +216,7 @@ def _explain(failure: Exception) -> RequestError:
     return RequestError("the connection to the upstream broke", status=502)
 
 
-async def _next_batch(response: aiohttp.ClientResponse, reading: Reading) -> list[Event]:
+async def _next_batch(response: aiohttp.ClientResponse, reading: ReplyReader) -> list[Event]:
     try:
         if not reading.relay.finishing:
             return reading.feed(await response.content.readany())
@@ -226,7 +226,7 @@ async def _next_batch(response: aiohttp.ClientResponse, reading: Reading) -> lis
         return reading.fail(_explain(failure))
 
 
-async def _first_batch(response: aiohttp.ClientResponse, reading: Reading) -> list[Event]:
+async def _first_batch(response: aiohttp.ClientResponse, reading: ReplyReader) -> list[Event]:
     """Waits for something to show. A failure before that can still go to another replica."""
     events: list[Event] = []
     while True:

@@ -9,7 +9,7 @@ from lastword.core.events import Json
 from lastword.core.request import Attachment, Request
 from lastword.settings import UpstreamSettings
 from lastword.upstream.relay import Relay
-from lastword.upstream.sse import Mender
+from lastword.upstream.sse import CharacterJoiner
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Dialect:
     """All of the request but its model and its streaming fields."""
     streaming: Callable[[Request], Json]
     headers: Callable[[Request | None, str | None], dict[str, str]]
-    reader: Callable[[Relay, Mender], Callable[[Json], None]]
+    reader: Callable[[Relay, CharacterJoiner], Callable[[Json], None]]
     mislabels: bool
     """Some of its servers report a reply that the limit cut as finished."""
 

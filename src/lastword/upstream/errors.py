@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from lastword.core.errors import RequestError
-from lastword.protocols.messages.writing import ERROR_TYPES
+from lastword.protocols.messages.reply import ERROR_TYPES
 
 _STATUS_OF_TYPE = {kind: status for status, kind in ERROR_TYPES.items()}
 _OVERFLOW = re.compile(

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from lastword.core.events import Extra, Json, Reasoning, Seal, Usage
+from lastword.core.events import Extra, Json, Reasoning, ReasoningSignature, Usage
 from lastword.protocols.codec import encode
-from lastword.protocols.messages.reading import NAME
+from lastword.protocols.messages.request import NAME
 from lastword.upstream import errors
 from lastword.upstream.dialect import count_of, text_of, without
 from lastword.upstream.relay import Relay
-from lastword.upstream.sse import Mender
+from lastword.upstream.sse import CharacterJoiner
 
 _KNOWN = (
     "id",
@@ -35,9 +35,9 @@ class _Block:
 
 
 class Reader:
-    def __init__(self, relay: Relay, mender: Mender) -> None:
+    def __init__(self, relay: Relay, joiner: CharacterJoiner) -> None:
         self._relay = relay
-        self._mender = mender
+        self._joiner = joiner
         self._strand = relay.strand(0)
         self._usage: Json = {}
         self._last: _Block | None = None
@@ -79,7 +79,7 @@ class Reader:
         if reason := message.get("stop_reason"):
             for index in list(self._blocks):
                 self._stop(index)
-            if self._mender.unfinished_text(0):
+            if self._joiner.unfinished_text(0):
                 self._strand.text("\ufffd")
             matched, own = message.get("stop_sequence"), message.get("ending")
             self._relay.finish(self._strand, str(reason), matched, own)
@@ -132,10 +132,10 @@ class Reader:
             if not block.grew and start.get("input"):
                 strand.arguments(block.call, encode(start["input"]).decode())
         elif start["type"] == "redacted_thinking":
-            strand.event(Seal(0, text_of(start.get("data")), redacted=True))
+            strand.event(ReasoningSignature(0, text_of(start.get("data")), redacted=True))
         elif start["type"] == "thinking":
             if collected:
-                strand.event(Seal(0, collected))
+                strand.event(ReasoningSignature(0, collected))
         elif start["type"] != "text":
             whole = start | {"input": msgspec.json.decode(collected)} if collected else start
             strand.event(Extra(0, NAME, "block", whole))

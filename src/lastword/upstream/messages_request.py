@@ -7,7 +7,7 @@ import msgspec
 from lastword.core.events import Json
 from lastword.core.request import Attachment, Message, Request, ToolChoice
 from lastword.protocols import thinking
-from lastword.protocols.messages.reading import NAME
+from lastword.protocols.messages.request import NAME
 from lastword.settings import UpstreamSettings
 from lastword.upstream.dialect import image_url, present, refuse, without
 

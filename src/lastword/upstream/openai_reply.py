@@ -8,10 +8,10 @@ from lastword.core.events import Extra, Json, Logprobs, Reasoning, Refusal, Toke
 from lastword.protocols.codec import encode
 from lastword.protocols.openai import FAMILY
 from lastword.upstream import errors
+from lastword.upstream.choice import UpstreamChoice
 from lastword.upstream.dialect import count_of, text_of
 from lastword.upstream.relay import Relay
-from lastword.upstream.sse import Mender
-from lastword.upstream.strand import Strand
+from lastword.upstream.sse import CharacterJoiner
 
 _CAUSE_KEYS = {"stop_reason", "matched_stop", "ending"}
 _REPLY_KEYS = {"id", "object", "created", "model", "choices", "usage", "obfuscation", "error"}
@@ -31,11 +31,11 @@ class _Call:
 
 
 class Reader:
-    def __init__(self, relay: Relay, mender: Mender) -> None:
+    def __init__(self, relay: Relay, joiner: CharacterJoiner) -> None:
         self._relay = relay
-        self._mender = mender
+        self._joiner = joiner
         self._reply: Json = {}
-        self._calls: dict[Strand, dict[Any, _Call]] = {}
+        self._calls: dict[UpstreamChoice, dict[Any, _Call]] = {}
 
     def __call__(self, chunk: Json) -> None:
         relay = self._relay
@@ -56,7 +56,7 @@ class Reader:
             self._reply[key] = value
             self._relay.note(Extra(0, FAMILY, "reply", {key: value}))
 
-    def _choice(self, strand: Strand, choice: Json) -> None:
+    def _choice(self, strand: UpstreamChoice, choice: Json) -> None:
         index = strand.turn.choice
         delta = choice.get("delta") or choice.get("message") or {"content": choice.get("text")}
         entries = _entries(choice["logprobs"]) if choice.get("logprobs") else ()
@@ -73,12 +73,14 @@ class Reader:
                 if not call.name and (call.early or call.id):
                     raise RequestError("the upstream sent a malformed tool call", status=502)
                 _announce(strand, call)
-            if self._mender.unfinished_text(index):
+            if self._joiner.unfinished_text(index):
                 strand.text("\ufffd")
             matched = choice.get("stop_reason") or choice.get("matched_stop")
             self._relay.finish(strand, str(reason), matched, choice.get("ending"))
 
-    def _delta(self, strand: Strand, delta: Json, entries: tuple[TokenLogprob, ...]) -> None:
+    def _delta(
+        self, strand: UpstreamChoice, delta: Json, entries: tuple[TokenLogprob, ...]
+    ) -> None:
         index, content = strand.turn.choice, delta.get("content")
         reasoning = text_of(delta.get("reasoning_content") or delta.get("reasoning"))
         if isinstance(content, list):
@@ -101,7 +103,7 @@ class Reader:
         if extra := _unknown(delta, _DELTA_KEYS):
             strand.event(Extra(index, FAMILY, "message", extra))
 
-    def _call(self, strand: Strand, wire: Json, position: int) -> None:
+    def _call(self, strand: UpstreamChoice, wire: Json, position: int) -> None:
         """Servers leave indexes out, start them at 1 or reuse them; and repeat ids and names."""
         function = wire.get("function") or {}
         call_id, name = text_of(wire.get("id")) or None, text_of(function.get("name"))
@@ -131,7 +133,7 @@ class Reader:
 
 
 def _is_another(
-    strand: Strand, call: _Call, call_id: str | None, name: str, arguments: str
+    strand: UpstreamChoice, call: _Call, call_id: str | None, name: str, arguments: str
 ) -> bool:
     """Whether a named delta in a used slot starts a new call."""
     new_id = bool(call_id) and call_id != call.id
@@ -140,7 +142,7 @@ def _is_another(
     return name != call.name or (bool(arguments or new_id) and strand.whole(call.number))
 
 
-def _announce(strand: Strand, call: _Call) -> None:
+def _announce(strand: UpstreamChoice, call: _Call) -> None:
     if call.number is None and call.name:
         call.number = strand.start_call(call.id, call.name)
         strand.arguments(call.number, "".join(call.early))

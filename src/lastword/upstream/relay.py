@@ -14,8 +14,8 @@ from lastword.core.events import (
     Usage,
 )
 from lastword.core.request import Request
-from lastword.core.split import Layout
-from lastword.upstream.strand import Strand
+from lastword.core.splitter import Markup
+from lastword.upstream.choice import UpstreamChoice
 
 _REASONS = {
     Cause.END_OF_TURN: "stop eos eos_token end_turn end tool_calls tool_call tool_use function_call"
@@ -32,13 +32,15 @@ _PLAIN = {"stop", "length", "tool_calls", "end_turn", "tool_use", "max_tokens", 
 class Relay:
     """A dialect's reader tells it what the upstream said. `take` gives the clean events."""
 
-    def __init__(self, request: Request, layout: Layout, *, distrust: bool) -> None:
+    def __init__(self, request: Request, layout: Markup, *, distrust: bool) -> None:
         """`distrust` says that a finish reason may hide a reply that the limit cut."""
         self.usage: Usage | None = None
         self.done = False
         self._request = request
         self._out: list[Event] = []
-        self._strands = [Strand(i, request, layout, self._out) for i in range(request.choices)]
+        self._strands = [
+            UpstreamChoice(i, request, layout, self._out) for i in range(request.choices)
+        ]
         self._distrust = distrust and request.choices == 1 and request.max_tokens is not None
         self._open = set(self._strands)
         self._held: list[Event] = []
@@ -48,7 +50,7 @@ class Relay:
         """Every choice has its ending, and only the usage is awaited."""
         return not self._open
 
-    def strand(self, index: int) -> Strand:
+    def strand(self, index: int) -> UpstreamChoice:
         if not 0 <= index < len(self._strands):
             raise RequestError(
                 f"the upstream sent choice {index}, which was not asked for", status=502
@@ -65,7 +67,7 @@ class Relay:
             self._out.append(usage)
 
     def finish(
-        self, strand: Strand, reason: str, matched: object = None, own: object = None
+        self, strand: UpstreamChoice, reason: str, matched: object = None, own: object = None
     ) -> None:
         """`own` is the `ending` object of an upstream that has one."""
         if strand.ending:
@@ -91,7 +93,7 @@ class Relay:
         if not self._distrust:
             strand.end(strand.ending)
 
-    def settle(self, strand: Strand) -> None:
+    def settle(self, strand: UpstreamChoice) -> None:
         """Call after each event. If only choices that a stop has ended go on, nothing more is read."""
         if strand.turn.ended and strand in self._open:
             self._open.remove(strand)
@@ -127,7 +129,7 @@ class Relay:
             return [event for event in events if not isinstance(event, End)]
         return events
 
-    def _repaired(self, strand: Strand, ending: Ending) -> Ending:
+    def _repaired(self, strand: UpstreamChoice, ending: Ending) -> Ending:
         limit, usage = self._request.max_tokens, self.usage
         at_limit = usage is not None and limit is not None and usage.completion_tokens >= limit
         if at_limit and ending.cause.finished and not strand.tracks_causes:

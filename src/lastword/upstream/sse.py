@@ -21,7 +21,7 @@ class EventReader:
     """Bytes in, each event's JSON value (or `DONE`) out. A body that is one JSON value also reads."""
 
     def __init__(self, limit: int) -> None:
-        self.mender = Mender()
+        self.joiner = CharacterJoiner()
         self._limit = limit
         self._line: list[bytes] = []
         self._data: list[bytes] = []
@@ -54,7 +54,7 @@ class EventReader:
         if rest:
             self._count(rest)
             self._line.append(rest)
-        pending = self._line or self._data or self._after_cr or self.mender.holding
+        pending = self._line or self._data or self._after_cr or self.joiner.holding
         self._between = self._framed and not (pending or self._unframed or self._is_error)
 
     def close(self) -> Iterator[Any]:
@@ -98,11 +98,11 @@ class EventReader:
         if data == b"[DONE]":
             return DONE
         try:
-            value = self.mender.mend(_decode(data)) if self.mender.holding else _decode(data)
+            value = self.joiner.mend(_decode(data)) if self.joiner.holding else _decode(data)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             try:  # Half a character, or a number such as -Infinity.
                 text = data.decode(errors="surrogateescape")
-                value = self.mender.mend(
+                value = self.joiner.mend(
                     json.loads(text, parse_constant=lambda _: -9999.0, strict=False)
                 )
             except (ValueError, RecursionError):
@@ -119,7 +119,7 @@ class EventReader:
         return value
 
 
-class Mender:
+class CharacterJoiner:
     """Rejoins a character whose halves came in different events, as surrogates or as raw bytes."""
 
     def __init__(self) -> None:

@@ -12,9 +12,9 @@ from msgspec import Struct
 
 from lastword.core.errors import RequestError
 from lastword.core.request import Constraint, Request, Tool, ToolChoice
-from lastword.core.split import Layout
+from lastword.core.splitter import Markup
 from lastword.core.syntax import CallSyntax
-from lastword.core.tokens import Vocabulary
+from lastword.core.token_turn import Vocabulary
 from lastword.engine.grammar.graph import Detail
 from lastword.engine.grammar.guide import Rules
 from lastword.engine.grammar.reply_grammar import Owner, ReplyGrammar
@@ -106,7 +106,7 @@ class Grammars:
         self._lexicon: LLTokenizer | None = None
         self._cached = lru_cache(maxsize=64)(self._compile_encoded)
 
-    def rules(self, request: Request, layout: Layout) -> Rules | None:
+    def rules(self, request: Request, layout: Markup) -> Rules | None:
         """None if nothing has to be enforced."""
         budget = _thinking_budget(request) if layout.reasoning else None
         forbidden = []
@@ -200,7 +200,7 @@ def _thinking_budget(request: Request) -> int | None:
     return EFFORT_BUDGETS.get(request.reasoning_effort or "")
 
 
-def _demand_of(request: Request, layout: Layout) -> _Demand:
+def _demand_of(request: Request, layout: Markup) -> _Demand:
     forced = request.tool_choice.forced
     tools = tuple(
         Tool(tool.name, None, tool.parameters if forced or tool.strict else None, tool.strict)

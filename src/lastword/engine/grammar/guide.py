@@ -11,8 +11,8 @@ from llguidance import LLMatcher
 
 from lastword.core.errors import RequestError
 from lastword.core.limits import TOOL_NAME
-from lastword.core.split import Phase
-from lastword.core.tokens import TokenTurn, Vocabulary
+from lastword.core.splitter import Phase
+from lastword.core.token_turn import TokenTurn, Vocabulary
 from lastword.engine.grammar import steering
 
 _MAX_SEPARATORS = 2

@@ -5,7 +5,7 @@ A string is written raw, and ends at the first closing tag. Any other value is J
 
 import json
 
-from lastword.core.bodies import PYTHON_WORDS
+from lastword.core.arguments import PYTHON_WORDS
 from lastword.core.syntax import Tags
 from lastword.engine.grammar.characters import as_text, either, literal
 from lastword.engine.grammar.json_grammar import JsonGrammar, other_key

@@ -1,7 +1,6 @@
 """What OpenAI's Chat and Completions protocols share."""
 
-from lastword.protocols.openai.reading import NamedSchema, Options, schema_constraint
-from lastword.protocols.openai.writing import (
+from lastword.protocols.openai.reply import (
     FAMILY,
     ChunkWriter,
     envelope,
@@ -9,6 +8,7 @@ from lastword.protocols.openai.writing import (
     extras,
     whole_reply,
 )
+from lastword.protocols.openai.request import NamedSchema, Options, schema_constraint
 
 __all__ = [
     "FAMILY",

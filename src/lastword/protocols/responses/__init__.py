@@ -2,8 +2,8 @@
 
 from lastword.protocols.codec import Codec
 from lastword.protocols.openai import error_body
-from lastword.protocols.responses.reading import read
-from lastword.protocols.responses.writing import Writer, reply
+from lastword.protocols.responses.reply import Writer, reply
+from lastword.protocols.responses.request import read
 
 CODEC = Codec(
     read, Writer, reply, error_body, lambda error: error.code == "context_length_exceeded"

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from lastword.core import bodies
-from lastword.core.cursor import Cursor, Reading
-from lastword.core.events import CallStart, Json, Seal
+from lastword.core import arguments
+from lastword.core.cursor import Cursor, Parser
+from lastword.core.events import CallStart, Json, ReasoningSignature
 from lastword.core.request import Thought
-from lastword.protocols.responses.reading import Offered, seal
+from lastword.protocols.responses.request import Offered, seal
 
 Send = Callable[..., None]
 """Takes an event's type, after `response.`, and its fields."""
@@ -89,7 +89,7 @@ class ReasoningItem(_WithPart):
     kind = "reasoning_text"
 
     def __init__(self, send: Send, index: int, identity: str) -> None:
-        self.seal = Seal(0, "")
+        self.seal = ReasoningSignature(0, "")
         super().__init__(send, index, {"type": "reasoning", "id": f"rs_{identity}", "summary": []})
 
     def _finish(self, text: str) -> Json:
@@ -137,12 +137,12 @@ class CustomCallItem(CallItem):
             super().grow("".join(self._unescaped))
             self._unescaped.clear()
 
-    def _read(self) -> Reading[None]:
+    def _read(self) -> Parser[None]:
         def sink(text: str, _: int) -> None:
             self._unescaped.append(text)
 
-        with contextlib.suppress(bodies.MalformedError):
+        with contextlib.suppress(arguments.MalformedError):
             if (yield from self._cursor.accept('{"input":')):
-                yield from bodies.unescaped_string(self._cursor, sink)
+                yield from arguments.unescaped_string(self._cursor, sink)
             else:  # An upstream's model ignored the schema: the tool gets what it wrote.
                 yield from self._cursor.until((), sink)

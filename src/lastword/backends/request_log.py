@@ -1,0 +1,109 @@
+"""What every request leaves behind, however it ends: its log lines, and an entry for metrics."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import aclosing
+
+from lastword import logs
+from lastword.backends.model import Stream
+from lastword.core.errors import RequestError
+from lastword.core.events import (
+    CallStart,
+    Cause,
+    Detections,
+    End,
+    Ending,
+    Event,
+    Reasoning,
+    Text,
+    Usage,
+)
+from lastword.core.request import Request
+
+
+class Entry:
+    """Counts and causes. None of its public fields holds text."""
+
+    def __init__(self, request: Request) -> None:
+        self.usage = Usage()
+        self.endings: list[Ending] = []
+        self.detections: Counter[tuple[str, str]] = Counter()
+        """By detector and side."""
+        self.first_seconds: float | None = None
+        self.status: int | None = None
+        """That of its error."""
+        self._request = request
+        self._began = time.perf_counter()
+        self._content_bytes = self._reasoning_bytes = 0
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._began
+
+    @property
+    def causes(self) -> list[Cause]:
+        """One for each choice."""
+        unfinished = [Cause.ERROR if self.status else Cause.CANCELLED]
+        return [e.cause for e in self.endings] + unfinished * (
+            self._request.choices - len(self.endings)
+        )
+
+    def add(self, batch: list[Event]) -> None:
+        for event in batch:
+            if isinstance(event, Text):
+                self._content_bytes += len(event.text.encode())
+            elif isinstance(event, Usage):
+                self.usage = event
+            elif isinstance(event, Reasoning):
+                self._reasoning_bytes += len(event.text.encode())
+            elif isinstance(event, End):
+                self.endings.append(event.ending)
+                self.status = event.error.status if event.error else self.status
+            elif isinstance(event, Detections):
+                side = "output" if event.message_index is None else "input"
+                self.detections.update((found.detector_id, side) for found in event.results)
+        if self.first_seconds is None and any(
+            isinstance(e, Text | Reasoning | CallStart) for e in batch
+        ):
+            self.first_seconds = self.seconds
+
+    def log(self) -> None:
+        request, usage = self._request, self.usage
+        for why in dict.fromkeys(e.empty_because for e in self.endings if e.empty_because):
+            logs.warning("request generated tokens but no content", id=request.id, cause=why.value)
+        closed = [e.reasoning_closed for e in self.endings if e.reasoning_closed is not None]
+        reasoned = bool(closed or self._reasoning_bytes)
+        logs.info(
+            "request complete",
+            id=request.id,
+            cause=",".join(dict.fromkeys(self.causes)),
+            status=self.status,
+            prompt_tokens=usage.prompt_tokens,
+            cached_tokens=usage.cached_tokens or None,
+            completion_tokens=usage.completion_tokens,
+            content_bytes=self._content_bytes,
+            reasoning_tokens=usage.reasoning_tokens if reasoned else None,
+            reasoning_bytes=self._reasoning_bytes if reasoned else None,
+            reasoning_closed=bool(closed) and all(closed) if reasoned else None,
+            constrained=True if request.constraint or request.tool_choice.forced else None,
+            seconds=round(self.seconds, 3),
+        )
+
+
+async def journaled(
+    request: Request, stream: Stream, observe: Callable[[Entry], None] | None = None
+) -> Stream:
+    entry = Entry(request)
+    try:
+        async with aclosing(stream):
+            async for batch in stream:
+                entry.add(batch)
+                yield batch
+    except Exception as error:
+        entry.status = error.status if isinstance(error, RequestError) else 500
+        raise
+    finally:
+        entry.log()
+        if observe:
+            observe(entry)

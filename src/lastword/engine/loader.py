@@ -1,0 +1,94 @@
+"""From a model's name to a model that is ready to answer."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from lastword.checkpoints import open_checkpoint
+from lastword.checkpoints.checkpoint import Checkpoint
+from lastword.core.errors import ModelError
+from lastword.core.limits import Limits
+from lastword.engine.local_model import LocalModel
+from lastword.engine.loop import Engine
+from lastword.engine.sampling import defaults_from
+from lastword.engine.tokenizer import Tokenizer
+from lastword.formats.conversation import Conversations
+from lastword.formats.records import format_named
+from lastword.formats.template import Template
+from lastword.runners.selection import choose_runner
+from lastword.settings import EngineSettings
+
+
+def load(source: str, settings: EngineSettings, limits: Limits) -> LocalModel:
+    checkpoint = open_checkpoint(source)
+    plan = choose_runner(checkpoint, settings)
+    size = plan.vocabulary_size
+    tokenizer = load_tokenizer(checkpoint, size)
+    conversations = _conversations(checkpoint, tokenizer, settings)
+    generation = checkpoint.settings("generation_config.json")
+    eos = {tokenizer.added.get(tokenizer.named.get("eos_token", ""), -1)}
+    for listed in (generation.get("eos_token_id"), checkpoint.config.get("eos_token_id")):
+        eos.update([listed] if isinstance(listed, int) else listed or ())
+    eos = {token for token in eos if 0 <= token < size}
+    defaults = defaults_from(generation)
+    engine = Engine(plan.start(), settings)
+    capacity = settings.max_batch + limits.waiting_requests
+    template = conversations and (conversations.template.source, conversations.format)
+    facts = (
+        checkpoint.identity,
+        checkpoint.config,
+        generation,
+        template,
+        plan.name,
+        settings.describe_schemas,
+        engine.capacity.context,
+    )
+    identity = hashlib.sha256(repr(facts).encode()).hexdigest()
+    return LocalModel(engine, tokenizer, conversations, eos, defaults, capacity, identity)
+
+
+def load_tokenizer(checkpoint: Checkpoint, size: int) -> Tokenizer:
+    if (text := checkpoint.text("tokenizer.json")) is None:
+        raise ModelError(f"{checkpoint.source} has no tokenizer.json")
+    try:
+        inner = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # The library raises plain exceptions.
+        raise ModelError(f"cannot read the tokenizer of {checkpoint.source}: {error}") from error
+    return Tokenizer(inner, size, _named_tokens(checkpoint))
+
+
+def _named_tokens(checkpoint: Checkpoint) -> dict[str, str]:
+    named = {}
+    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        for name, value in checkpoint.settings(file).items():
+            spelling = value.get("content") if isinstance(value, dict) else value
+            if name.endswith("_token") and isinstance(spelling, str):
+                named[name] = spelling
+    return named
+
+
+def _conversations(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, settings: EngineSettings
+) -> Conversations | None:
+    chosen = format_named(settings.format) if settings.format else None
+    source: Any = checkpoint.text("chat_template.jinja")
+    source = source or checkpoint.settings("tokenizer_config.json").get("chat_template")
+    if isinstance(source, list):
+        source = next((each["template"] for each in source if each["name"] == "default"), None)
+    if settings.chat_template:
+        try:
+            source = Path(settings.chat_template).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise ModelError(f"cannot read the chat template: {error}") from error
+    if not source:
+        return None
+    special = [spelling for spelling, id_ in tokenizer.added.items() if id_ in tokenizer.special]
+    return Conversations(
+        Template(source, tokenizer.named),
+        tokenizer.added,
+        special,
+        chosen,
+        describes_schemas=settings.describe_schemas,
+    )

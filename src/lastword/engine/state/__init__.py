@@ -1,0 +1,1 @@
+"""What the engine keeps of a sequence's past between steps."""

@@ -1,0 +1,219 @@
+"""The library's front door."""
+
+import asyncio
+import queue
+import threading
+import weakref
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping
+from contextlib import aclosing, closing
+from os import PathLike
+from typing import Any, Self
+
+import msgspec
+
+from lastword.backends.model import Backend, Stream, collect, putter
+from lastword.backends.request_log import journaled
+from lastword.core.errors import LastwordError, ModelError
+from lastword.core.events import End, Event, Json, Usage
+from lastword.core.fold import Result
+from lastword.core.limits import Limits
+from lastword.core.request import Request
+from lastword.library.invocation import Call, Input, OnText, OnToken
+from lastword.settings import DEFAULT_MODEL, EngineSettings, Policy, in_words
+
+_MANY_AT_ONCE = 256
+
+
+class Generator:
+    """A model in this process. It is safe to share: calls from any thread or task are batched.
+
+    Options are the fields of a Chat request, or of a Completions request for text and token ids.
+    `response_format` can also be a pydantic or msgspec type, and `result.parsed` is then its value.
+    """
+
+    def __init__(
+        self,
+        model: str | PathLike[str] | Backend = DEFAULT_MODEL,
+        *,
+        limits: Limits | None = None,
+        detectors: Mapping[str, Json] | None = None,
+        **settings: Any,
+    ) -> None:
+        """`model` is a Hugging Face id, a folder or a GGUF file; `settings` an `EngineSettings`.
+
+        `detectors` defines some by id, as the config file does, for calls to ask for.
+        """
+        from lastword.guard.catalog import Catalog
+
+        self._catalog = Catalog(detectors or {})
+        self._limits = limits or Limits()
+        if isinstance(model, str | PathLike):
+            model = _load(model, settings, self._limits)
+        self._backend = model
+        self._loop = asyncio.new_event_loop()
+        thread = threading.Thread(target=self._loop.run_forever, name="lastword-calls", daemon=True)
+        thread.start()
+        self._close = weakref.finalize(self, _shut_down, [model, self._catalog], self._loop, thread)
+        self._close.atexit = False
+
+    def close(self) -> None:
+        """Free the model. Calls that are still running end with an error."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    def generate(
+        self, prompt: Input, *, on_text: OnText = None, on_token: OnToken = None, **options: Any
+    ) -> Result:
+        """The whole reply. Callbacks run in this thread, for the first choice.
+
+        The pieces given to `on_text` join to exactly `result.text`. `on_token` gets each id before
+        any trimming, so also the end token and the tokens of a stop sequence.
+        """
+        call = Call(prompt, options, self._limits, on_text, on_token)
+        with closing(self._batches(call.request)) as batches:
+            for batch in batches:
+                call.add(batch)
+        return call.finish(call.fold.result())
+
+    async def agenerate(
+        self, prompt: Input, *, on_text: OnText = None, on_token: OnToken = None, **options: Any
+    ) -> Result:
+        call = Call(prompt, options, self._limits, on_text, on_token)
+        async with aclosing(self._abatches(call.request)) as batches:
+            async for batch in batches:
+                call.add(batch)
+        return call.finish(call.fold.result())
+
+    def generate_many(self, prompts: Iterable[Input], **options: Any) -> list[Result]:
+        """A result for each prompt, in order. The first failure cancels the rest, and is raised."""
+        calls = [Call(prompt, options, self._limits, live=False) for prompt in prompts]
+        results: dict[int, Result] = {}
+        waiting = enumerate(calls)
+
+        async def work() -> None:
+            for index, call in waiting:
+                results[index] = await collect(call.request, self._stream(call.request))
+
+        async def run() -> None:
+            workers = [asyncio.ensure_future(work()) for _ in calls[:_MANY_AT_ONCE]]
+            try:
+                await asyncio.gather(*workers)
+            finally:
+                for worker in workers:
+                    worker.cancel()
+
+        future = self._submit(run)
+        try:
+            future.result()
+        finally:
+            future.cancel()
+        return [call.finish(results[index]) for index, call in enumerate(calls)]
+
+    def stream(self, prompt: Input, **options: Any) -> Iterator[Event]:
+        """Events as they happen; the last is the `Usage`. Leaving the loop cancels the work."""
+        shown = _Shown()
+        with closing(self._batches(Call(prompt, options, self._limits).request)) as batches:
+            for batch in batches:
+                yield from shown.of(batch)
+        yield shown.usage
+
+    async def astream(self, prompt: Input, **options: Any) -> AsyncIterator[Event]:
+        shown = _Shown()
+        async with aclosing(self._abatches(Call(prompt, options, self._limits).request)) as batches:
+            async for batch in batches:
+                for event in shown.of(batch):
+                    yield event
+        yield shown.usage
+
+    def _stream(self, request: Request) -> Stream:
+        from lastword.guard.guarded import guard
+
+        backend = guard(self._backend, self._catalog, Policy(), request)
+        return journaled(request, backend.generate(request))
+
+    def _submit(self, work: Callable[[], Coroutine[Any, Any, None]]) -> Any:
+        if not self._close.alive:
+            raise LastwordError("this Generator is closed")
+        return asyncio.run_coroutine_threadsafe(work(), self._loop)
+
+    def _start(self, request: Request, put: Callable[[list[Event] | None], object]) -> Any:
+        """Every call takes the one path, on the generator's own loop. None is put last."""
+
+        async def pump() -> None:
+            async with aclosing(self._stream(request)) as stream:
+                async for batch in stream:
+                    put(batch)
+
+        future = self._submit(pump)
+        future.add_done_callback(lambda _: put(None))
+        return future
+
+    def _batches(self, request: Request) -> Any:
+        batches: queue.SimpleQueue[list[Event] | None] = queue.SimpleQueue()
+        future = self._start(request, batches.put)
+        try:
+            yield from iter(batches.get, None)
+            future.result()
+        finally:
+            future.cancel()
+
+    async def _abatches(self, request: Request) -> Stream:
+        batches: asyncio.Queue[list[Event] | None] = asyncio.Queue()
+        future = self._start(request, putter(batches))
+        try:
+            while (batch := await batches.get()) is not None:
+                yield batch
+            future.result()
+        finally:
+            future.cancel()
+
+
+def _load(source: Any, settings: Json, limits: Limits) -> Backend:
+    from lastword.engine.loader import load
+
+    try:
+        checked = msgspec.convert(settings, EngineSettings)
+    except msgspec.ValidationError as error:
+        raise ModelError(f"bad setting: {in_words(str(error))}") from None
+    return load(str(source), checked, limits)
+
+
+def _shut_down(parts: list[Any], loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
+    async def drain() -> None:
+        for part in parts:
+            await part.close()
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(others)
+        await loop.shutdown_default_executor()
+        loop.stop()
+
+    asyncio.run_coroutine_threadsafe(drain(), loop)
+    if thread is not threading.current_thread():
+        thread.join()
+        loop.close()
+
+
+class _Shown:
+    """What `stream` yields of each batch. Running counts wait until they are final."""
+
+    usage = Usage()
+
+    def of(self, batch: list[Event]) -> Iterator[Event]:
+        for event in batch:
+            if isinstance(event, Usage):
+                self.usage = event
+                continue
+            yield event
+            if isinstance(event, End) and event.error:
+                raise event.error

@@ -1,0 +1,1 @@
+"""All that belongs to the FMS Guardrails Orchestrator: its routes, shapes and config file."""

@@ -1,0 +1,199 @@
+"""A Responses reply."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from lastword.core.errors import RequestError
+from lastword.core.events import (
+    CallArguments,
+    CallStart,
+    Cause,
+    Detections,
+    End,
+    Event,
+    Json,
+    Logprobs,
+    Reasoning,
+    ReasoningSignature,
+    Refusal,
+    Text,
+    Usage,
+)
+from lastword.core.fold import Result
+from lastword.core.request import Request
+from lastword.protocols.chat import logprobs_body
+from lastword.protocols.codec import frame
+from lastword.protocols.detections import reply_fields
+from lastword.protocols.responses import items
+from lastword.protocols.responses.request import offered_tools
+
+Running = TypeVar("Running", items.TextItem, items.RefusalItem, items.ReasoningItem)
+
+_ECHOED: Json = {
+    **dict.fromkeys(["instructions", "max_output_tokens", "previous_response_id", "reasoning"]),
+    **dict.fromkeys(["temperature", "top_p", "top_logprobs", "user"]),
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "store": True,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+}
+"""Request fields that a response repeats, with their defaults."""
+
+
+def _usage_body(usage: Usage) -> Json:
+    cache = {"cached_tokens": usage.cached_tokens, "cache_write_tokens": usage.cache_write_tokens}
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": cache,
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.total_tokens,
+    }
+
+
+def _error_code(error: RequestError) -> str:
+    if error.code == "context_length_exceeded":
+        return error.code
+    if error.status == 429:
+        return "rate_limit_exceeded"
+    return "server_error" if error.status >= 500 else "invalid_prompt"
+
+
+class Writer:
+    """Ids come from the request's, so a reply has the same ones however it is written."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._tools = {offered.tool.name: offered for offered in offered_tools(request.origin.body)}
+        self._state: Json = {"status": "in_progress", "error": None, "incomplete_details": None}
+        self._usage = Usage()
+        self._items: list[items.Item] = []
+        self._open: items.Item | None = None
+        self._logprobs: list[Json] = []
+        self._frames: list[bytes] = []
+        self._detections: list[Detections] = []
+        self._sent = 0
+        self._unenforced: tuple[str, ...] = ()
+
+    def response(self) -> Json:
+        request, running = self._request, self._state["status"] == "in_progress"
+        body = request.origin.body
+        return {
+            "id": f"resp_{request.id}",
+            "object": "response",
+            "created_at": request.created,
+            "model": request.model,
+            **{
+                key: default if body.get(key) is None else body[key]
+                for key, default in _ECHOED.items()
+            },
+            **self._state,
+            **reply_fields(self._detections),
+            "output": [] if running else [item.body for item in self._items],
+            "usage": None if running else _usage_body(self._usage),
+        }
+
+    def write(self, events: Iterable[Event]) -> bytes:
+        self._start()
+        for event in events:
+            if isinstance(event, Usage):
+                self._usage = event
+            elif self._state["status"] == "in_progress":
+                self._write(event)
+        return self._drain()
+
+    def close(self) -> bytes:
+        self._send(self._state["status"], response=self.response())
+        return self._drain()
+
+    def keep_alive(self) -> bytes:
+        """Some clients' idle timers count only real events."""
+        self._start()
+        if self._state["status"] == "in_progress":
+            self._send("in_progress", response=self.response())
+        return self._drain()
+
+    def _drain(self) -> bytes:
+        data = b"".join(self._frames)
+        self._frames.clear()
+        return data
+
+    def _send(self, kind: str, **fields: Any) -> None:
+        kind = f"response.{kind}"
+        self._frames.append(frame({"type": kind, "sequence_number": self._sent, **fields}, kind))
+        self._sent += 1
+
+    def _start(self) -> None:
+        if not self._sent:
+            self._send("created", response=self.response())
+            self._send("in_progress", response=self.response())
+
+    def _write(self, event: Event) -> None:
+        if isinstance(event, Logprobs):
+            self._logprobs += logprobs_body(list(event.entries))
+            return
+        if isinstance(event, Detections):
+            self._detections.append(event)
+            return
+        logprobs, self._logprobs = self._logprobs, []
+        match event:
+            case Text():
+                item = self._continue(items.TextItem)
+                item.logprobs += logprobs
+                item.grow(event.text, logprobs=logprobs)
+            case Refusal():
+                self._continue(items.RefusalItem).grow(event.text)
+            case Reasoning():
+                self._continue(items.ReasoningItem).grow(event.text)
+            case ReasoningSignature():
+                self._continue(items.ReasoningItem).seal = event
+                self._close_item()
+            case CallStart():
+                tool = self._tools.get(event.name)
+                if tool and tool.has_grammar:
+                    self._unenforced = ("format",)
+                self._begin(
+                    items.CustomCallItem if tool and tool.custom else items.CallItem, event, tool
+                )
+            case CallArguments() if self._open:
+                self._open.grow(event.text)
+            case End():
+                self._end(event)
+
+    def _end(self, end: End) -> None:
+        cause = end.ending.cause
+        self._close_item("completed" if cause.finished else "incomplete")
+        ending = replace(end.ending, unenforced=end.ending.unenforced + self._unenforced)
+        self._state |= {"status": "completed", "ending": ending}
+        if end.error:
+            error = {"code": _error_code(end.error), "message": end.error.message}
+            self._state |= {"status": "failed", "error": error}
+        elif not cause.finished:
+            reason = "content_filter" if cause is Cause.GUARDRAIL else "max_output_tokens"
+            self._state |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
+
+    def _continue(self, kind: type[Running]) -> Running:
+        item: Running = self._open if isinstance(self._open, kind) else self._begin(kind)
+        return item
+
+    def _begin(self, kind: Any, *more: Any) -> Any:
+        self._close_item()
+        index = len(self._items)
+        self._open = item = kind(self._send, index, f"{self._request.id}_{index}", *more)
+        self._items.append(item)
+        return item
+
+    def _close_item(self, status: str = "completed") -> None:
+        if self._open:
+            self._open.close(status)
+            self._open = None
+
+
+def reply(request: Request, result: Result) -> Json:
+    writer = Writer(request)
+    writer.write(result.replay())
+    return writer.response()

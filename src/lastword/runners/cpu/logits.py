@@ -1,0 +1,67 @@
+"""Logits in host memory, sampled by the kernels."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lastword.runners.cpu.layout import GROUP
+from lastword.runners.cpu.native import Kernels
+from lastword.runners.interface import LOWEST_LOGPROB, Adjustment, Draw, Scores
+
+
+class HostLogits:
+    """Implements `Logits` over `rows`, whose width is a multiple of `GROUP` and padded with -inf."""
+
+    def __init__(self, kernels: Kernels, rows: NDArray[np.float32]) -> None:
+        self.rows = rows
+        self._kernels = kernels
+        self._size = rows.shape[1]
+        self._work = np.empty((3, self._size), np.float32)
+        self._first, self._copy = rows.ctypes.data, self._work.ctypes.data
+        self._scratch = self._work[1].ctypes.data
+
+    def prefetch_draws(self, draws: Iterable[Draw]) -> None:
+        """Here a draw costs the same alone."""
+
+    def draw(self, draw: Draw) -> int | None:
+        row, sampler, key, adjustment, mask = draw
+        address = self._first + row * self._size * 4
+        if adjustment or mask:
+            address, self._work[0] = self._copy, self.rows[row]
+        if adjustment:
+            _adjust(self._work[0], adjustment)
+        if mask:
+            self._kernels.restrict(address, self._size, mask.ljust(self._size // GROUP * 4, b"\0"))
+        temperature, top_k = sampler.temperature, min(sampler.top_k, self._size)
+        token = self._kernels.draw(
+            address,
+            self._size,
+            temperature,
+            top_k,
+            sampler.top_p,
+            sampler.min_p,
+            key,
+            self._scratch,
+        )
+        return None if token < 0 else token
+
+    def scores(self, row: int, token: int, top: int) -> Scores:
+        top = min(top, self._size)
+        whole = self._kernels.rank(
+            self._first + row * self._size * 4, self._size, top, self._scratch
+        )
+        best = self._work[1, :top].view(np.int32).tolist()
+        logprob, *others = np.clip(
+            self.rows[row, [token, *best]] - whole, LOWEST_LOGPROB, 0
+        ).tolist()
+        return Scores(logprob, sorted(zip(best, others, strict=True), key=lambda p: (-p[1], p[0])))
+
+
+def _adjust(logits: NDArray[np.float32], adjustment: Adjustment) -> None:
+    if len(adjustment.repeated):
+        tokens = np.asarray(adjustment.repeated)
+        seen = logits[tokens]
+        logits[tokens] = np.where(seen > 0, seen / adjustment.penalty, seen * adjustment.penalty)
+    if added := adjustment.added:
+        logits[np.fromiter(added, np.int64)] += np.fromiter(added.values(), np.float32)

@@ -1,0 +1,82 @@
+"""RoPE's frequencies, under each way of scaling them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lastword.core.errors import ModelError
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]
+    """One for each pair of rotated dimensions."""
+    long_frequencies: tuple[float, ...]
+    """For a sequence longer than `long_rope_after`, at every one of its positions."""
+    amplitude: float = 1.0
+    long_rope_after: int | None = None
+
+
+def read_rope(settings: Mapping[str, Any], size: int, context: int) -> Rope:
+    """`size` is the number of rotated dimensions."""
+    kind = settings.get("rope_type") or settings.get("type") or "default"
+    given = {key: value for key, value in settings.items() if value is not None}
+    try:
+        base = float(given["rope_theta"]) ** -(np.arange(0, size, 2) / size)
+        original = given.get("original_max_position_embeddings", context)
+        match "longrope" if "long_factor" in given else kind:
+            case "default":
+                return _fixed(base)
+            case "linear":
+                return _fixed(base / np.array(given["factor"], float))
+            case "llama3":
+                low, high = given["low_freq_factor"], given["high_freq_factor"]
+                kept = (original * base / (2 * math.pi) - low) / (high - low)
+                return _fixed(_blend(base, given["factor"], kept))
+            case "yarn":
+                return _yarn(given, base, original, given.get("factor", context / original))
+            case "longrope":
+                stretch = max(given.get("factor", context / original), 1)
+                amplitude = given.get(
+                    "attention_factor", math.sqrt(1 + math.log(stretch, original))
+                )
+                near, far = (
+                    tuple((base / given[key]).tolist()) for key in ("short_factor", "long_factor")
+                )
+                return Rope(near, far, amplitude, original)
+    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise ModelError(f"the settings of the rope_type {kind!r} are unusable: {error}") from None
+    raise ModelError(f"rope_type = {kind!r} is not supported")
+
+
+def _fixed(frequencies: Any, amplitude: float = 1.0) -> Rope:
+    return Rope(tuple(frequencies.tolist()), tuple(frequencies.tolist()), amplitude)
+
+
+def _blend(base: Any, factor: float, kept: Any) -> Any:
+    """Fast dimensions keep their frequency, and slow ones are stretched by the whole factor."""
+    kept = np.clip(kept, 0, 1)
+    return base * (kept + (1 - kept) / factor)
+
+
+def _yarn(given: Mapping[str, Any], base: Any, original: int, factor: float) -> Rope:
+    def dimension(turns: float) -> float:
+        """The one that makes this many turns over the original context."""
+        return len(base) * math.log(original / (turns * 2 * math.pi), given["rope_theta"])
+
+    def amplitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    low, high = dimension(given.get("beta_fast") or 32), dimension(given.get("beta_slow") or 1)
+    if given.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * len(base) - 1)
+    kept = 1 - (np.arange(len(base)) - low) / (high - low or 0.001)
+    weights = given.get("mscale"), given.get("mscale_all_dim")
+    usual = (
+        amplitude(weights[0]) / amplitude(weights[1]) if weights[0] and weights[1] else amplitude(1)
+    )
+    return _fixed(_blend(base, factor, kept), given.get("attention_factor", usual))

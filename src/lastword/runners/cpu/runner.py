@@ -1,0 +1,177 @@
+"""The CPU runner: its buffers, and a step's rows laid out for the kernels."""
+
+import mmap
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from lastword.runners.cpu import layout
+from lastword.runners.cpu.architecture import Architecture, padded
+from lastword.runners.cpu.layout import BLOCK, LINE, QUERIES
+from lastword.runners.cpu.logits import HostLogits
+from lastword.runners.cpu.native import Kernels
+from lastword.runners.cpu.program import Buffers, Program
+from lastword.runners.cpu.rope import Rope
+from lastword.runners.cpu.threads import Team
+from lastword.runners.cpu.weights import Weights, advise_huge_pages
+from lastword.runners.interface import Capacity, Segment, blocks_within
+
+MAX_ROWS = 256
+_WARM_BYTES = 192 << 20
+_LOG2_E = 1.4426950408889634
+
+
+def _records(rows: Sequence[Mapping[str, float]], dtype: np.dtype[np.void]) -> NDArray[np.void]:
+    return np.array([tuple(row.get(name, 0) for name in dtype.names or ()) for row in rows], dtype)
+
+
+class _Angles:
+    """Each row's cosines and then its sines. Dimensions that RoPE leaves alone turn by nothing."""
+
+    def __init__(self, rope: Rope, table: NDArray[np.float32]) -> None:
+        self.table = table
+        self._amplitude = rope.amplitude
+        self._frequencies = np.array([rope.frequencies, rope.long_frequencies], np.float32)
+        table[:, 0] = 1
+
+    def fill(self, positions: NDArray[np.int64], long_rope: NDArray[np.int64]) -> None:
+        angles = (positions[:, None].astype(np.float32) * self._frequencies[long_rope]).astype(
+            float
+        )
+        rows, pairs = angles.shape
+        self.table[:rows, 0, :pairs] = np.cos(angles) * self._amplitude
+        self.table[:rows, 1, :pairs] = np.sin(angles) * self._amplitude
+
+
+class CpuRunner:
+    """Implements `Runner`."""
+
+    def __init__(
+        self, model: Architecture, weights: Weights, kernels: Kernels, threads: int, kv_bytes: int
+    ) -> None:
+        self._model = model
+        self._weights = weights
+        self._memory: list[NDArray[Any]] = []
+        head = padded(model.head_size)
+        layer_bytes = model.kv_heads * layout.head_bytes(head)
+        block_bytes = len(model.layers) * layer_bytes
+        block_count = blocks_within(kv_bytes, block_bytes)
+
+        self._cache = self._allocate(np.uint8, block_count, block_bytes)
+        self._hidden = self._allocate(np.float32, MAX_ROWS, padded(model.hidden_size))
+        ropes = {layer.rope for layer in model.layers if layer.rope}
+        self._angles = {
+            rope: _Angles(rope, self._allocate(np.float32, MAX_ROWS, 2, head // 2))
+            for rope in ropes
+        }
+        self.capacity = Capacity(
+            context=min(model.context, block_count * BLOCK),
+            block_size=BLOCK,
+            block_count=block_count,
+            max_rows=MAX_ROWS,
+            long_rope_after=next((rope.long_rope_after for rope in ropes), None),
+        )
+        self._rows = self._allocate(np.int64, 3, MAX_ROWS)
+        self._bundles = self._allocate(np.int64, 2 * MAX_ROWS * model.heads)
+        logits = self._allocate(np.float32, MAX_ROWS, padded(model.vocabulary_size))
+        self._logits = HostLogits(kernels, logits)
+
+        caches = [
+            self._cache.ctypes.data + layer * layer_bytes for layer in range(len(model.layers))
+        ]
+        angles = {rope: each.table.ctypes.data for rope, each in self._angles.items()}
+        buffers = Buffers(self._hidden.ctypes.data, logits.ctypes.data, angles, caches)
+        program = Program(model, weights, buffers, lambda size: self._reserve(MAX_ROWS * size))
+        operations = _records(list(program.operations()), layout.OPERATION)
+        scratch_bytes = layout.scratch_bytes(head, MAX_ROWS)
+        fields = {
+            "operations": operations.ctypes.data,
+            "operation_count": len(operations),
+            "threads": threads,
+            "cursors": self._reserve(threads * (len(operations) * 8 + LINE)),
+            "unfinished": self._reserve(len(operations) * LINE),
+            "scratch": self._reserve(threads * scratch_bytes),
+            "scratch_bytes": scratch_bytes,
+            "hidden_size": model.hidden_size,
+            "heads": model.heads,
+            "kv_heads": model.kv_heads,
+            "head_size": head,
+            "unpadded_head_size": model.head_size,
+            "head_bytes": layout.head_bytes(head),
+            "block_bytes": block_bytes,
+            "row_capacity": MAX_ROWS,
+            "positions": self._rows[0].ctypes.data,
+            "tables": self._rows[1].ctypes.data,
+            "bundles": self._bundles.ctypes.data,
+            "epoch_at": self._reserve(LINE),
+            "epsilon": model.epsilon,
+            "query_scale": model.attention_scale * _LOG2_E,
+        }
+        plan = _records([fields], layout.PLAN)
+        self._memory += [operations, plan]
+        self._team = Team(kernels, plan.ctypes.data, threads)
+
+    def _allocate(self, dtype: DTypeLike, *shape: int) -> NDArray[Any]:
+        """Zeroed, page-aligned memory that the system provides only once it is touched."""
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        advise_huge_pages(memory)
+        self._memory.append(np.frombuffer(memory, dtype).reshape(shape))
+        return self._memory[-1]
+
+    def _reserve(self, size: int) -> int:
+        return self._allocate(np.uint8, size).ctypes.data
+
+    def forward(self, segments: Sequence[Segment]) -> HostLogits:
+        model = self._model
+        sharing = model.heads // model.kv_heads
+        tokens: list[int] = []
+        positions: list[int] = []
+        tables: list[int] = []
+        long_rope: list[bool] = []
+        bundles: list[int] = []
+
+        def add_rows(segment: Segment, start: int, end: int) -> None:
+            first, last = len(tokens) * sharing, (len(tokens) + end - start) * sharing
+            for query in range(first, last, QUERIES):
+                bundles.extend((query, min(QUERIES, last - query)))
+            tokens.extend(segment.tokens[start:end])
+            positions.extend(range(segment.start + start, segment.start + end))
+            tables.extend([segment.blocks.buffer_info()[0]] * (end - start))
+            long_rope.extend([segment.variant.long_rope] * (end - start))
+
+        for segment in segments:
+            # The kernels check no bounds.
+            assert len(segment.blocks) * BLOCK >= segment.start + len(segment.tokens)
+            add_rows(segment, len(segment.tokens) - segment.wanted, len(segment.tokens))
+        wanted_rows, wanted_bundles = len(tokens), len(bundles) // 2
+        for segment in segments:
+            if segment.wanted < len(segment.tokens):
+                add_rows(segment, 0, len(segment.tokens) - segment.wanted)
+
+        rows = len(tokens)
+        self._rows[:, :rows] = positions, tables, long_rope
+        self._bundles[: len(bundles)] = bundles
+        hidden = self._hidden[:rows, : model.hidden_size]
+        hidden[:] = self._weights.embedding[tokens]
+        hidden *= model.embedding_scale
+        for angles in self._angles.values():
+            angles.fill(self._rows[0, :rows], self._rows[2, :rows])
+        self._team.run(rows, wanted_rows, len(bundles) // 2, wanted_bundles)
+        self._logits.rows[:wanted_rows, model.vocabulary_size :] = -np.inf
+        return self._logits
+
+    def warm_up(self, tokens: int) -> None:
+        """Read the weights in, and touch the first KV blocks: a page's first use is slow."""
+        blocks = min(tokens // BLOCK, _WARM_BYTES // self._cache.shape[1])
+        self._cache[:blocks, :: mmap.PAGESIZE] = 0
+        self.forward([Segment([0] * 8, 0, array("i", [0]), 8)])
+
+    def release(self, sequence_id: int) -> None:
+        """The blocks hold all of a sequence's state, so there is nothing else to free."""
+
+    def close(self) -> None:
+        self._team.close()

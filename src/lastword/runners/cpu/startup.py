@@ -1,0 +1,30 @@
+"""Starting the CPU runner."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from lastword.checkpoints.checkpoint import Checkpoint
+from lastword.runners import machine
+from lastword.runners.cpu import instructions
+from lastword.runners.cpu.architecture import read_architecture
+from lastword.runners.cpu.native import kernels_for
+from lastword.runners.cpu.runner import CpuRunner
+from lastword.runners.cpu.weights import Weights
+from lastword.runners.interface import PreparedRunner
+from lastword.settings import EngineSettings
+
+
+def plan(checkpoint: Checkpoint, settings: EngineSettings) -> PreparedRunner:
+    architecture = read_architecture(checkpoint.config)
+    bits = 4 if settings.precision == "int4" else 8
+
+    def start() -> CpuRunner:
+        with ThreadPoolExecutor(1) as pool:  # A first start compiles while it downloads and packs.
+            kernels = pool.submit(kernels_for, instructions.choose(settings.instruction_set))
+            weights = Weights(architecture, checkpoint, bits)
+        kv_bytes = machine.kv_budget(settings.kv_cache_mib)
+        threads = settings.threads or machine.cores()
+        runner = CpuRunner(architecture, weights, kernels.result(), threads, kv_bytes)
+        runner.warm_up(settings.prefix_cache_tokens)
+        return runner
+
+    return PreparedRunner(f"cpu/int{bits}", architecture.vocabulary_size, start)

@@ -1,0 +1,137 @@
+"""What the engine needs from whatever runs the model."""
+
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from lastword.core.errors import ModelError
+
+
+class Variant(NamedTuple):
+    """All that a sequence's keys and values depend on, apart from its tokens.
+
+    It roots the prefix cache, so sequences of different variants never share a block. A sequence
+    whose variant changes is computed again from its start.
+    """
+
+    long_rope: bool = False
+    """The sequence is longer than `Capacity.long_rope_after`."""
+
+
+class Segment(NamedTuple):
+    """Consecutive tokens of one sequence, to be run in a step."""
+
+    tokens: Sequence[int]
+    start: int
+    """The position of the first. The cache holds all before it, or gets them in this step."""
+    blocks: "array[int]"
+    """The KV block of each `Capacity.block_size` positions."""
+    wanted: int
+    """How many of the last tokens need logits."""
+    sequence_id: int = 0
+    """Names whatever a runner keeps for the sequence outside the blocks, until `Runner.release`."""
+    variant: Variant = Variant()
+
+
+@dataclass(frozen=True, slots=True)
+class Sampler:
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+class Adjustment(NamedTuple):
+    """Changes to some tokens' logits, made before a draw."""
+
+    repeated: Sequence[int]
+    """Tokens that take the repetition penalty."""
+    penalty: float
+    added: Mapping[int, float]
+
+
+class Draw(NamedTuple):
+    """All that the choice of one token depends on."""
+
+    row: int
+    sampler: Sampler
+    key: int = 0
+    adjustment: Adjustment | None = None
+    mask: bytes | None = None
+    """A bit for each token, set if it is allowed."""
+
+
+LOWEST_LOGPROB = -9999.0
+"""Stands for minus infinity, which JSON cannot carry."""
+
+
+class Scores(NamedTuple):
+    """Log probabilities as the model gave them, before any adjustment."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class Logits(Protocol):
+    """A step's wanted rows, in the order of its segments. Valid until the next step."""
+
+    def prefetch_draws(self, draws: Iterable[Draw]) -> None:
+        """Wait for the step to finish. A device makes these likely draws together meanwhile."""
+
+    def draw(self, draw: Draw) -> int | None:
+        """A token, or None if all are ruled out."""
+
+    def scores(self, row: int, token: int, top: int) -> Scores: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capacity:
+    context: int
+    """The longest sequence that the model and the cache both allow."""
+    block_size: int
+    block_count: int
+    max_rows: int
+    """The most tokens in one step."""
+    prefill_chunk: int = 96
+    """The most prompt tokens in a step in which other sequences decode. It bounds their wait."""
+    long_rope_after: int | None = None
+    """With LongRoPE, the length past which all of a sequence's positions are encoded another way."""
+    paged: bool = True
+    """The blocks hold all of a sequence's state. If not, there is no prefix cache or drafting."""
+    reserved: bool = False
+    """The blocks' memory is already taken, so past prompts may as well fill it."""
+
+    def variant_for(self, length: int) -> Variant:
+        return Variant(long_rope=self.long_rope_after is not None and length > self.long_rope_after)
+
+
+def blocks_within(budget: int, block_bytes: int) -> int:
+    if budget < block_bytes:
+        raise ModelError(f"the KV cache needs at least {block_bytes} bytes, not {budget}")
+    return budget // block_bytes
+
+
+class Runner(Protocol):
+    @property
+    def capacity(self) -> Capacity: ...
+
+    def forward(self, segments: Sequence[Segment]) -> Logits:
+        """Run one step. Each layer writes every segment's KV before any segment reads it.
+
+        A `ModelError` means that no later step can succeed.
+        """
+
+    def release(self, sequence_id: int) -> None:
+        """A sequence has ended or been preempted. If it comes back, it starts at a cached prefix."""
+
+    def close(self) -> None: ...
+
+
+class PreparedRunner(NamedTuple):
+    """A runner that suits a model, before the slow work of starting it."""
+
+    name: str
+    """Two runners of one name give the same replies."""
+    vocabulary_size: int
+    start: Callable[[], Runner]

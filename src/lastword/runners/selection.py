@@ -1,0 +1,59 @@
+"""Which runner serves a model, and why."""
+
+from importlib.util import find_spec
+
+from lastword import logs
+from lastword.checkpoints.checkpoint import Checkpoint
+from lastword.core.errors import ModelError
+from lastword.runners import machine
+from lastword.runners.cpu import startup as cpu
+from lastword.runners.interface import PreparedRunner
+from lastword.settings import EngineSettings
+
+
+def choose_runner(checkpoint: Checkpoint, settings: EngineSettings) -> PreparedRunner:
+    plan, why = _choose(checkpoint, settings)
+    logs.info("runner chosen", model=checkpoint.source, runner=plan.name, why=why)
+    return plan
+
+
+def _choose(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[PreparedRunner, str]:
+    """A setting that only one runner can honour asks for that runner."""
+    for_cpu = _given(settings, "cpu", "precision", "instruction_set")
+    for_torch = _given(settings, "torch", "device", "trust_remote_code")
+    if for_cpu and for_torch:
+        raise ModelError(f"{for_cpu} is for the CPU runner, but {for_torch} is for torch")
+    if for_cpu:
+        return cpu.plan(checkpoint, settings), for_cpu
+    if for_torch:
+        return _torch(checkpoint, settings), for_torch
+
+    why = "there is no CUDA device"
+    if machine.has_cuda_driver():
+        try:
+            return _torch(checkpoint, settings, "cuda"), "there is a CUDA device"
+        except ModelError as error:
+            why = f"CUDA cannot be used: {error}"
+    try:
+        return cpu.plan(checkpoint, settings), why
+    except ModelError as error:
+        why = f"on the CPU runner, {error}"
+    try:
+        return _torch(checkpoint, settings), why
+    except ModelError as error:
+        raise ModelError(f"{error} ({why})") from error
+
+
+def _given(settings: EngineSettings, runner: str, *names: str) -> str | None:
+    names = ("runner", *names) if settings.runner == runner else names
+    return next((f"{name} = {value}" for name in names if (value := getattr(settings, name))), None)
+
+
+def _torch(
+    checkpoint: Checkpoint, settings: EngineSettings, device: str | None = None
+) -> PreparedRunner:
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise ModelError("the torch runner needs the extra: pip install '.[torch]'")
+    from lastword.runners.torch import startup
+
+    return startup.plan(checkpoint, settings, device or settings.device)

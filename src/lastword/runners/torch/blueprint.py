@@ -1,0 +1,95 @@
+"""A checkpoint as one of transformers' models."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from lastword.checkpoints.checkpoint import Checkpoint
+from lastword.checkpoints.safetensors import FolderCheckpoint
+from lastword.core.errors import ModelError
+from lastword.runners.torch.model import Model
+
+
+class Blueprint:
+    """What a model's config says, before any weight is read."""
+
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, *, trusted: bool) -> None:
+        self._checkpoint = checkpoint
+        # A config can name an attention kernel to download and run, so the choice is never left to it.
+        self._options = {
+            "dtype": dtype,
+            "attn_implementation": "eager",
+            "trust_remote_code": trusted,
+        }
+        with self._reported():
+            self._config = config = self._read_config(trusted)
+            multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+            self._auto = transformers.AutoModelForCausalLM
+            if multimodal and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+                self._auto = transformers.AutoModelForImageTextToText
+            text = config.get_text_config(decoder=True)
+            masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+            if config.is_encoder_decoder or (masked and not getattr(text, "is_decoder", False)):
+                raise ValueError("it is not a causal language model")
+            self.vocabulary_size = int(text.vocab_size)
+            with torch.device("meta"):
+                outline = self._auto.from_config(config, **self._options)
+            self.weight_bytes = int(sum(parameter.nbytes for parameter in outline.parameters()))
+
+    def build(self, device: torch.device) -> Model:
+        checkpoint = self._checkpoint
+        with self._reported():
+            if isinstance(checkpoint, FolderCheckpoint):
+                module = self._from_folder(checkpoint).to(device)
+            else:
+                with device:
+                    module = self._auto.from_config(self._config, **self._options)
+                for name, parameter in module.named_parameters():
+                    values = checkpoint.tensor(name, tuple(parameter.shape)).values(slice(None))
+                    parameter.data.copy_(torch.from_numpy(np.array(values)).view_as(parameter))
+        return Model(module.eval().requires_grad_(False), self.vocabulary_size)
+
+    def _read_config(self, trusted: bool) -> Any:
+        checkpoint = self._checkpoint
+        if not isinstance(checkpoint, FolderCheckpoint):
+            return transformers.AutoConfig.for_model(**checkpoint.config | {"pad_token_id": None})
+        if trusted:
+            checkpoint.fetch_code()
+        elif "auto_map" in checkpoint.config and (
+            checkpoint.config.get("model_type") not in transformers.CONFIG_MAPPING
+        ):
+            raise ValueError(
+                "it needs its own Python code. Read that, then give --trust-remote-code"
+            )
+        return transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=trusted)
+
+    def _from_folder(self, checkpoint: FolderCheckpoint) -> Any:
+        checkpoint.fetch_weights()
+        module, report = self._auto.from_pretrained(
+            checkpoint.folder,
+            config=self._config,
+            use_safetensors=True,
+            output_loading_info=True,
+            **self._options,
+        )
+        if missing := sorted(report["missing_keys"]):  # They would be left random.
+            raise ValueError(f"it has no tensor {missing[0]}")
+        return module
+
+    @contextmanager
+    def _reported(self) -> Iterator[None]:
+        try:
+            yield
+        except ModelError:
+            raise
+        except Exception as error:  # Each model's code raises what it likes.
+            reason = first_line(error)
+            raise ModelError(f"cannot load {self._checkpoint.source}: {reason}") from error
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or repr(error)

@@ -1,0 +1,51 @@
+"""Where a model runs, in what type, and with how much memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from lastword.core.errors import ModelError
+from lastword.runners import machine
+
+
+def find(name: str | None) -> torch.device:
+    """The named device, or else the best one present."""
+    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    wanted = "cuda:0" if name == "cuda" else name or present[0]
+    if wanted not in present:
+        raise ModelError(f"torch {torch.__version__} finds {', '.join(present)}, but no {name}")
+    return torch.device(wanted)
+
+
+def has_tensor_cores_for_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" and int(torch.cuda.get_device_capability(device)[0]) >= 8
+
+
+def dtype_for(device: torch.device) -> torch.dtype:
+    """Not float16, in which some models overflow."""
+    fast = has_tensor_cores_for_bfloat16(device) or device.type == "mps"
+    return torch.bfloat16 if fast else torch.float32
+
+
+def memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return machine.memory()
+    torch.cuda.empty_cache()
+    return int(torch.cuda.mem_get_info(device)[0])
+
+
+def kv_budget(device: torch.device, mib: int | None) -> int:
+    """Call this once the weights are in place."""
+    return memory(device) * 2 // 3 if device.type == "cuda" and not mib else machine.kv_budget(mib)
+
+
+@contextmanager
+def working_on(device: torch.device) -> Iterator[None]:
+    """Both settings belong to a thread. An error in a CUDA kernel spoils every later call."""
+    try:
+        with torch.no_grad(), torch.cuda.device(device if device.type == "cuda" else -1):
+            yield
+    except torch.AcceleratorError as error:
+        raise ModelError(f"the device {device} has failed: {error}") from error

@@ -1,0 +1,110 @@
+"""Continuous batching: one pass of the model for all of a step's segments."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lastword.runners.interface import Capacity, Segment, blocks_within
+from lastword.runners.torch.attention import BLOCK, Pages, Paging, Tile
+from lastword.runners.torch.devices import working_on
+from lastword.runners.torch.logits import DeviceLogits
+from lastword.runners.torch.model import Model
+from lastword.runners.torch.survey import Shape
+
+
+class Rows(NamedTuple):
+    """Segments laid end to end."""
+
+    tokens: list[int]
+    positions: list[int]
+    slots: list[int]
+    wanted: list[int]
+    tiles: list[Tile]
+    tables: bytes
+
+
+def lay_out(segments: Sequence[Segment], tile_size: int) -> Rows:
+    rows = Rows([], [], [], [], [], b"".join(segment.blocks for segment in segments))
+    table = 0
+    for tokens, start, blocks, wanted, *_ in segments:
+        first, size = len(rows.tokens), len(tokens)
+        positions = range(start, start + size)
+        rows.tokens.extend(tokens)
+        rows.positions.extend(positions)
+        rows.slots.extend([blocks[at // BLOCK] * BLOCK + at % BLOCK for at in positions])
+        rows.wanted.extend(range(first + size - wanted, first + size))
+        for at in range(0, size, tile_size):
+            rows.tiles.append(Tile(first + at, min(tile_size, size - at), start + at, table))
+        table += len(blocks)
+    return rows
+
+
+class PagedRunner:
+    """Implements `Runner`. One block past the pool's takes what rows of padding write."""
+
+    def __init__(
+        self, model: Model, shapes: Mapping[Any, Shape], kv_bytes: int, max_batch: int
+    ) -> None:
+        self._model, self._shapes = model, shapes
+        count = blocks_within(kv_bytes, BLOCK * sum(s.token_bytes for s in shapes.values()))
+        count = min(count, 2 * max_batch * -(-model.context // BLOCK))
+        on_cpu = model.device.type == "cpu"
+        self.capacity = Capacity(
+            context=min(model.context, count * BLOCK),
+            block_size=BLOCK,
+            block_count=count,
+            max_rows=(256 if on_cpu else 2048)
+            - bool(model.long_rope_after),  # For a row of padding.
+            prefill_chunk=96 if on_cpu else 2048,
+            long_rope_after=model.long_rope_after,
+            reserved=not on_cpu,
+        )
+        self._spare_slot = count * BLOCK
+        for layer, shape in shapes.items():
+            place = {"dtype": shape.dtype, "device": model.device}
+            keys, values = (
+                torch.empty((count + 1) * BLOCK, shape.kv_heads, size, **place)
+                for size in (shape.key_size, shape.value_size)
+            )
+            layer.pages = Pages(keys, values, shape.window)
+
+    def forward(self, segments: Sequence[Segment]) -> DeviceLogits:
+        with working_on(self._model.device):
+            if not any(segment.variant.long_rope for segment in segments):
+                return DeviceLogits(self._run(segments))
+            # The model picks its position encoding by a pass's highest position.
+            parts = {}
+            for long_rope in {segment.variant.long_rope for segment in segments}:
+                group = [segment for segment in segments if segment.variant.long_rope == long_rope]
+                logits = self._run(group).clone()  # The next pass may use the same memory.
+                parts[long_rope] = iter(logits.split([segment.wanted for segment in group]))
+            return DeviceLogits(
+                torch.cat([next(parts[segment.variant.long_rope]) for segment in segments])
+            )
+
+    def _run(self, segments: Sequence[Segment]) -> torch.Tensor:
+        rows = lay_out(segments, self.capacity.max_rows)
+        if segments[0].variant.long_rope:
+            self._pad(rows, len(rows.tokens) + 1, long_rope=True)
+        lists = *rows[:4], np.frombuffer(rows.tables, np.int32)
+        tokens, positions, slots, wanted, tables = (
+            torch.tensor(each, dtype=torch.long, device=self._model.device) for each in lists
+        )
+        paging = Paging(slots, tables, rows.tiles)
+        return self._model.run(tokens, positions, wanted, use_cache=False, paging=paging)[0]
+
+    def _pad(self, rows: Rows, size: int, *, long_rope: bool) -> None:
+        lacking = size - len(rows.tokens)
+        rows.tokens.extend([0] * lacking)
+        rows.positions.extend([long_rope * (self._model.long_rope_after or 0)] * lacking)
+        rows.slots.extend([self._spare_slot] * lacking)
+
+    def release(self, sequence_id: int) -> None:
+        """The blocks hold all of a sequence's state, so there is nothing else to free."""
+
+    def close(self) -> None:
+        for layer in self._shapes:
+            layer.pages = None
+        del self._model, self._shapes

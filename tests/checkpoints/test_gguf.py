@@ -1,0 +1,207 @@
+"""Small GGUF files, written here from random models."""
+
+import json
+
+import gguf
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from lastword import Generator, ModelError
+from lastword.checkpoints import gguf_tokenizer, open_checkpoint
+from lastword.engine.loader import load_tokenizer
+from lastword.engine.tokenizer import Tokenizer
+from tests.conftest import SMALL
+from tests.support import tiny
+from tests.support.serving import HI
+
+Type = gguf.GGMLQuantizationType
+SHAPE = {
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 2,
+}
+SHAPE |= {"initializer_range": 0.05, "head_dim": 64}
+PIECES = [
+    "<unk>",
+    "<s>",
+    "</s>",
+    *(f"<0x{byte:02X}>" for byte in range(256)),
+    "▁",
+    "H",
+    "i",
+    "▁H",
+    "Hi",
+    "▁Hi",
+]
+PIECES += [f"unused{n}" for n in range(301 - len(PIECES))]
+
+
+pytestmark = pytest.mark.usefixtures("own_cache")
+
+
+def stored(values, kind, rng):
+    """The `gguf` package cannot make K-quants, so those are random blocks of about the right size."""
+    if kind not in (Type.Q4_K, Type.Q6_K):
+        return gguf.quants.quantize(values, kind)
+    blocks = rng.integers(0, 256, (values.size // 256, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    if kind is Type.Q4_K:
+        blocks[:, :4] = np.array([2e-4, 15e-4], np.float16).view(np.uint8)
+    else:
+        blocks[:, -2:] = np.array([4e-5], np.float16).view(np.uint8)
+    return blocks.reshape(len(values), -1)
+
+
+def write(folder, name="llama", kind=Type.Q8_0, split=0, config=None, **fields):
+    """Writes a GGUF file, and changes the folder's own weights to the values that the file holds."""
+    tiny.save_tiny(folder, "gemma3_text" if name == "gemma3" else name, **SHAPE | (config or {}))
+    writer = gguf.GGUFWriter(
+        folder / "m.gguf", fields.pop("architecture", name), split_max_tensors=split
+    )
+    settings = json.loads((folder / "config.json").read_text())
+    writer.add_block_count(2)
+    writer.add_context_length(512)
+    writer.add_embedding_length(256)
+    writer.add_head_count(4)
+    writer.add_head_count_kv(2)
+    writer.add_layer_norm_rms_eps(settings["rms_norm_eps"])
+    writer.add_sliding_window(settings.get("sliding_window") or 0)
+    writer.add_tokenizer_model(fields.get("tokenizer", "llama"))
+    writer.add_tokenizer_pre("unheard-of")
+    writer.add_token_list(PIECES)
+    writer.add_token_scores([-float(index) for index in range(301)])
+    writer.add_token_types([2, 3, 3, *[6] * 256, *[1] * 6, *[5] * 36])
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    writer.add_chat_template("{{ bos_token }}{{ messages[0].content }}")
+    names = gguf.get_tensor_name_map({v: k for k, v in gguf.MODEL_ARCH_NAMES.items()}[name], 2)
+    tensors, rng = load_file(folder / "model.safetensors"), np.random.default_rng(0)
+    for key, values in tensors.items():
+        theirs = names.get_name(key, (".weight", ".bias"))
+        if values.ndim == 1:
+            writer.add_tensor(theirs, values + (name == "gemma3"))
+            continue
+        own = Type.Q6_K if kind is Type.Q4_K and "v_proj" in key else kind
+        data = stored(values, own, rng)
+        tensors[key] = gguf.quants.dequantize(data, own)
+        if name == "llama" and key.endswith(("q_proj.weight", "k_proj.weight")):
+            data = data.reshape(-1, 2, 32, data.shape[1]).swapaxes(1, 2).reshape(data.shape)
+        writer.add_tensor(theirs, data, raw_dtype=own)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return str(max(folder.glob("*.gguf")))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "options"),
+    [
+        *(("llama", kind, {}) for kind in (Type.Q8_0, Type.Q4_0, Type.Q4_K, Type.Q5_1, Type.F16)),
+        ("llama", Type.Q8_0, {"split": 8}),
+        ("qwen2", Type.Q4_K, {}),
+        ("qwen3", Type.Q8_0, {}),
+        ("phi3", Type.Q4_0, {}),
+        ("gemma3", Type.Q8_0, {"config": {"query_pre_attn_scalar": 64, "sliding_window": 30}}),
+    ],
+)
+def test_a_file_gives_the_logits_of_the_weights_that_it_holds(tmp_path, name, kind, options):
+    source = write(tmp_path, name, kind, **options)
+    expected = tiny.expected_logits(tmp_path, tiny.TOKENS)
+    assert tiny.relative_error(expected, tiny.our_logits(source, tiny.TOKENS)) < 0.04
+    on_torch = tiny.our_logits(source, tiny.TOKENS, runner="torch", device="cpu")
+    assert tiny.relative_error(expected, on_torch) < 1e-4
+
+
+@pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_0, Type.Q4_K])
+def test_groups_are_taken_without_a_second_rounding(tmp_path, kind):
+    tensor = open_checkpoint(write(tmp_path, kind=kind)).tensor(
+        "model.layers.0.mlp.up_proj.weight", (256, 256)
+    )
+    codes, scales, minimums = tensor.groups(np.arange(256))
+    assert np.array_equal(
+        (codes * scales[..., None] - minimums[..., None]).reshape(256, 256),
+        tensor.values(slice(None)),
+    )
+
+
+def test_a_sentencepiece_model_streams_bytes_and_only_real_spaces(tmp_path):
+    source = write(tmp_path)
+    tokenizer = load_tokenizer(open_checkpoint(source), 301)
+    hi, cactus = PIECES.index("▁Hi"), [3 + byte for byte in "🌵".encode()]
+    assert tokenizer.encode("Hi Hi🌵", add_special_tokens=True) == [1, hi, hi, *cactus]
+    assert tokenizer.decode(tokenizer.encode_within("Hi 🌵")) == "Hi 🌵"
+    with Generator(source) as generator:
+        options = {"logit_bias": {hi: 100}, "max_tokens": 2}
+        assert generator.generate(HI, **options).text == "Hi Hi"
+        assert generator.generate("Hi", **options).text == " Hi Hi"
+        assert generator.generate(HI, structured_outputs={"choice": ["é 🌵"]}).text == "é 🌵"
+
+
+@pytest.mark.parametrize(
+    ("source", "pre"),
+    [
+        (SMALL, "smollm"),
+        ("ibm-granite/granite-4.0-350m", "dbrx"),
+        ("HuggingFaceTB/SmolLM3-3B", "smaug-bpe"),
+    ],
+)
+def test_a_byte_level_tokenizer_gives_the_originals_ids(source, pre):
+    import tokenizers
+
+    checkpoint = open_checkpoint(source)
+    original, model = (
+        load_tokenizer(checkpoint, checkpoint.config["vocab_size"]),
+        checkpoint.settings("tokenizer.json")["model"],
+    )
+    spellings = {index: token for token, index in (model["vocab"] | original.added).items()}
+    added, tokens = (
+        set(original.added.values()),
+        [spellings[index] for index in range(len(spellings))],
+    )
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
+    types = [3 if index in added else 1 for index in range(len(tokens))]
+    files = gguf_tokenizer.translate(
+        {"model": "gpt2", "pre": pre, "tokens": tokens, "merges": merges, "token_type": types}
+    )
+    rebuilt = Tokenizer(tokenizers.Tokenizer.from_str(files["tokenizer.json"]), len(tokens), {})
+    text = tiny.PASSAGE + "I'LL 12345 größe 你好🌵\r\n\n  x" + original.named["eos_token"]
+    assert (rebuilt.encode(text), rebuilt.pieces) == (original.encode(text), original.pieces)
+
+
+@pytest.mark.parametrize(
+    ("fields", "keep", "message"),
+    [
+        ({"architecture": "mamba"}, None, "architecture 'mamba'"),
+        ({"tokenizer": "gpt2"}, None, "pre-tokenizer 'unheard-of'"),
+        ({"tokenizer": "bert"}, None, "tokenizer model 'bert'"),
+        *(({}, keep, "truncated") for keep in (0, 3, 500, -100)),
+    ],
+)
+def test_a_file_that_cannot_be_used_says_why(tmp_path, fields, keep, message):
+    path = tmp_path / write(tmp_path, **fields)
+    path.write_bytes(path.read_bytes()[:keep])
+    with pytest.raises(ModelError, match=message):
+        open_checkpoint(str(path))
+
+
+def test_a_missing_part_is_named(tmp_path):
+    source = write(tmp_path, split=8)
+    min(tmp_path.glob("*.gguf")).unlink()
+    with pytest.raises(ModelError, match=r"no file .*m-00001-of-00003\.gguf"):
+        open_checkpoint(source)
+
+
+def test_a_downloaded_file_is_found_by_its_repository_without_the_network(tmp_path, monkeypatch):
+    repository = tmp_path / "models--someone--model"
+    snapshot = repository / "snapshots" / ("a" * 40)
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text(snapshot.name)
+    write(snapshot)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert open_checkpoint("someone/model:m.gguf").config["hidden_size"] == 256
+    with pytest.raises(ModelError, match="HF_TOKEN"):
+        open_checkpoint("someone/other:m.gguf")
