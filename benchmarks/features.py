@@ -10,8 +10,8 @@ from statistics import median
 from benchmarks import workloads
 from benchmarks.harness import LASTWORD, print_row, started, timed
 from lastword import Generator
+from lastword.core.markup import Markup
 from lastword.core.request import Request, Tool, ToolCall
-from lastword.core.splitter import Markup
 from lastword.core.turn import Turn
 from lastword.formats.records import FORMATS
 

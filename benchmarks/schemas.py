@@ -16,6 +16,7 @@ from statistics import median, quantiles
 
 from lastword.checkpoints import open_checkpoint
 from lastword.core.errors import RequestError
+from lastword.core.markup import Markup
 from lastword.core.request import Constraint, Request
 from lastword.core.schemas.alternatives import (
     Alternatives,
@@ -25,7 +26,6 @@ from lastword.core.schemas.alternatives import (
 )
 from lastword.core.schemas.schema import schema_of
 from lastword.core.schemas.validation import violations
-from lastword.core.splitter import Markup
 from lastword.core.token_turn import Vocabulary
 from lastword.engine.grammar.compiler import Grammars
 from lastword.engine.grammar.guide import REFUEL_EVERY
@@ -105,7 +105,7 @@ class Bench:
         self.grammars = Grammars(
             tokenizer, Vocabulary(tokenizer.pieces, eos, tokenizer.special), None
         )
-        self.encode = self.grammars.lexicon().tokenize_str
+        self.encode = self.grammars.llg_tokenizer().tokenize_str
         self.counts, self.seconds = Counter(), []
 
     def can_write(self, matcher, text):
@@ -123,7 +123,7 @@ class Bench:
         began = time.perf_counter()
         try:
             rules = self.grammars.rules(
-                Request(constraint=Constraint("json", row["schema"])), Markup()
+                Request().with_generation(constraint=Constraint("json", row["schema"])), Markup()
             )
         except RequestError:
             yield "schemas refused"

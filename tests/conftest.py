@@ -6,8 +6,8 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
-from lastword.core.limits import Limits
 from lastword.engine.loader import load
+from lastword.server.limits import Limits
 from lastword.settings import DEFAULT_MODEL, EngineSettings
 from tests.support.detectors import DetectorServer
 from tests.support.scripted import scripted

@@ -14,9 +14,8 @@ import atheris
 with atheris.instrument_imports(include=["lastword"]):
     from lastword.core.events import Cause, End
     from lastword.core.fold import Fold
-    from lastword.core.limits import Limits
+    from lastword.core.markup import Markup
     from lastword.core.request import Tool, ToolCall
-    from lastword.core.splitter import Markup
     from lastword.formats.records import FORMATS
     from lastword.protocols import chat, messages, responses
     from lastword.settings import UpstreamSettings
@@ -27,7 +26,7 @@ from tests.support import upstreams as up
 from tests.support.serving import HI, tool
 
 UPSTREAMS = [
-    Upstream(UpstreamSettings(upstream="http://127.0.0.1:9/v1", **settings), None, Limits())
+    Upstream(UpstreamSettings(upstream="http://127.0.0.1:9/v1", **settings), None, 1 << 24)
     for settings in ({}, {"protocol": "messages"}, {"format": "hermes"})
 ]
 REQUEST = chat.read(
@@ -55,7 +54,7 @@ def stream(choice, size, data):
             writer = codec.writer(REQUEST)
             assert writer.write(events) + writer.close()
             assert end.error or codec.reply(REQUEST, result)
-        return result.text, result.reasoning, [c.arguments for c in result.tool_calls], end.ending
+        return result.text, result.reasoning, [c.arguments for c in result.tool_calls], turns.comparable(end.ending)
 
     assert read(in_pieces(data, size)) == read(in_pieces(data, 1 << 20))
 

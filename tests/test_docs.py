@@ -9,7 +9,7 @@ from lastword.protocols.codec import checked
 from lastword.server.access import Access
 from lastword.server.app import make_app
 from lastword.server.config import Config
-from lastword.server.models import Models
+from lastword.server.models import registry_of
 from tests.support.manual import PAGES, blocks, run_python
 
 
@@ -28,7 +28,7 @@ def test_a_python_example_runs(code, granite, capsys):
 @pytest.mark.parametrize("text", examples("toml"))
 def test_a_config_example_is_accepted(text):
     config = checked(tomllib.loads(text), Config)
-    assert make_app(Models.configured(config), config, Access([])).router.routes()
+    assert make_app(registry_of(config), config, Access([])).router.routes()
 
 
 def test_links_lead_somewhere():

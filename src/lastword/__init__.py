@@ -18,10 +18,10 @@ from lastword.core.events import (
     Violation,
 )
 from lastword.core.fold import Choice, Result
-from lastword.core.limits import Limits
 from lastword.core.request import ToolCall
 from lastword.core.stops import StopGate
 from lastword.library.generator import Generator
+from lastword.server.limits import Limits
 
 __all__ = [
     "CallArguments",

@@ -2,13 +2,15 @@
 
 import asyncio
 import ssl
+from collections.abc import Mapping
 from weakref import WeakSet
 
 import aiohttp
 
 from lastword.core.errors import LastwordError
-from lastword.core.events import Json
 from lastword.settings import Tls
+
+_HEALTH_SECONDS = 5
 
 
 class Closed(aiohttp.ClientError):
@@ -27,7 +29,7 @@ class Client:
         self._responses: WeakSet[aiohttp.ClientResponse] = WeakSet()
 
     async def send(
-        self, url: str, headers: dict[str, str], data: bytes | None
+        self, url: str, headers: Mapping[str, str], data: bytes | None
     ) -> aiohttp.ClientResponse:
         """A POST, or a GET if there is no data."""
         if self._session is None:
@@ -42,7 +44,11 @@ class Client:
             return await self._send(self._session, url, headers, data)
 
     async def _send(
-        self, session: aiohttp.ClientSession, url: str, headers: dict[str, str], data: bytes | None
+        self,
+        session: aiohttp.ClientSession,
+        url: str,
+        headers: Mapping[str, str],
+        data: bytes | None,
     ) -> aiohttp.ClientResponse:
         if session.closed:
             raise Closed
@@ -51,18 +57,14 @@ class Client:
         self._responses.add(response)
         return response
 
-    async def health(self, root: str) -> Json:
+    async def health_status(self, root: str) -> int | None:
+        """The status of a server's `/health`, or None if it cannot be reached."""
+        url = f"{root.rstrip('/')}/health"
         try:
-            async with (
-                asyncio.timeout(5),
-                await self.send(f"{root.rstrip('/')}/health", {}, None) as response,
-            ):
-                status = response.status
+            async with asyncio.timeout(_HEALTH_SECONDS), await self.send(url, {}, None) as response:
+                return response.status
         except (aiohttp.ClientError, TimeoutError):
-            return {"status": "UNKNOWN", "code": 500, "reason": "unreachable"}
-        if status == 200:
-            return {"status": "HEALTHY"}
-        return {"status": "UNHEALTHY" if status >= 500 else "UNKNOWN", "code": status}
+            return None
 
     async def close(self) -> None:
         for response in self._responses:

@@ -47,9 +47,9 @@ class _JsonFormatter(logging.Formatter):
         head = {
             "time": datetime.fromtimestamp(record.created, UTC),
             "level": record.levelname.lower(),
-            "event": getattr(record, "event", record.msg),
+            "event": vars(record).get("event", record.msg),
         }
-        fields = {k: v for k, v in getattr(record, "fields", {}).items() if v is not None}
+        fields = {k: v for k, v in vars(record).get("fields", {}).items() if v is not None}
         return msgspec.json.encode(head | fields).decode()
 
 

@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lastword.core.events import Cause, EmptyBecause
+from lastword.core.errors import RequestError
+from lastword.core.events import Cause, EmptyBecause, Ending, Failure
+from lastword.core.markup import Markup
 from lastword.core.request import Tool, ToolCall
-from lastword.core.splitter import Markup
 from lastword.formats.records import FORMATS
 from tests.support.turns import CUTS, cut, read, read_any_way
 
@@ -151,3 +152,10 @@ def test_any_markup_cut_any_way_ended_anywhere_gives_the_same_result(
 def test_a_long_key_in_a_call_is_judged_the_same_however_it_is_cut(length, cause):
     text = f'<tool_call>{{"name": "f", "{"k" * length}": 1}}</tool_call>'
     assert read_any_way(text, HERMES)[-1].cause is cause
+
+
+def test_an_ending_cannot_be_an_error_without_one():
+    with pytest.raises(ValueError, match="Failure"):
+        Ending(Cause.ERROR)
+    with pytest.raises(ValueError, match="Failure"):
+        Failure(Cause.END_OF_TURN, error=RequestError("no"))

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from lastword import StopGate
 from lastword.core.events import Cause, TokenLogprob
 from lastword.core.fold import Fold
+from lastword.core.markup import Markup
 from lastword.core.request import Request
-from lastword.core.splitter import Markup
 from lastword.core.token_turn import TokenTurn, Vocabulary
 from tests.support.turns import CUTS, cut
 
@@ -45,7 +45,9 @@ def test_only_what_could_become_a_stop_is_held(text, stops):
 def test_any_bytes_in_any_tokens_ended_anywhere_give_the_oracles_result(data, stops, points, limit):
     pieces = [piece for piece in cut(b"".join(data), points) if piece]
     events, eos = [], len(pieces)
-    request = Request(stop=tuple(filter(None, stops)), max_tokens=limit, logprobs=0)
+    request = Request().with_generation(
+        stop=tuple(filter(None, stops)), max_tokens=limit, logprobs=0
+    )
     turn = TokenTurn(0, request, Markup(), Vocabulary([*pieces, b""], {eos}), 99, events)
     for token, piece in enumerate([*pieces, b""]):
         if not turn.turn.ended:

@@ -9,11 +9,12 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from lastword import RequestError
 from lastword.checkpoints import open_checkpoint
-from lastword.core.splitter import Markup
+from lastword.core.markup import Markup
 from lastword.engine.loader import _conversations, load_tokenizer
 from lastword.formats.conversation import Conversations
 from lastword.formats.template import Template
 from lastword.protocols import chat
+from lastword.protocols.chat.reply import call_body
 from lastword.settings import DEFAULT_MODEL, EngineSettings
 from tests.conftest import SMALL
 from tests.support.serving import HI, tool, user
@@ -61,7 +62,7 @@ def prompt(conversations, messages, **fields):
 
 
 def calling(*arguments, text=None):
-    calls = [chat.call_body(f"call_{i}", "get_weather", a) for i, a in enumerate(arguments)]
+    calls = [call_body(f"call_{i}", "get_weather", a) for i, a in enumerate(arguments)]
     return {"role": "assistant", "content": text, "tool_calls": calls}
 
 
@@ -168,7 +169,9 @@ def test_a_templates_own_calls_are_read_back_however_they_are_cut(name):
     turn = text[text.index("{" if record.calls.bare else record.calls.opener, text.rindex("Hi")) :]
     turn = re.split(r"<\|(?:im_end|eot_id|observation)\|>|</s>|<｜end▁of▁sentence｜>", turn)[0]
     request = chat.read({"messages": HI, "tools": TOOLS})
-    _, answer, calls, end = read_any_way(turn, Markup(calls=record.calls, tools=request.tools))
+    _, answer, calls, end = read_any_way(
+        turn, Markup(calls=record.calls, tools=request.input.tools)
+    )
     assert (answer, calls, end.cause) == ("", [("get_weather", arguments)] * 2, "end_of_turn")
 
 

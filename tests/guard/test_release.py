@@ -20,6 +20,7 @@ from lastword.core.events import (
     Usage,
 )
 from lastword.core.fold import Fold
+from lastword.core.request import Control
 from lastword.guard.catalog import Catalog
 from lastword.guard.detector import Detector
 from lastword.guard.guarded import Guarded
@@ -83,7 +84,7 @@ def guarded(events, actions, rng):
 
     async def run():
         fold, writer, wire = Fold(1), chat.Writer(request), b""
-        async for batch in Guarded(Replay(batches), BASE, Policy()).generate(request):
+        async for batch in Guarded(Replay(batches), BASE, Policy()).generate(request, Control()):
             fold.add(batch)
             wire += writer.write(batch)
         return fold.result(), wire.decode()

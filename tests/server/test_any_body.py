@@ -10,9 +10,8 @@ from contextlib import ExitStack
 from urllib.parse import quote
 
 import pytest
+from aiohttp import web
 
-from lastword.server.config import Config
-from lastword.server.routes import Routes
 from tests.support.detectors import DetectorServer
 from tests.support.scripted import scripted
 from tests.support.serving import in_thread, serving, tool
@@ -247,7 +246,8 @@ def test_no_body_breaks_a_real_chat_template(granite, path, caplog):
 
 
 def test_every_route_is_covered_and_no_path_is_an_internal_error(servers):
-    table = Routes(servers["engine"].models, Config()).table()
+    routes = servers["engine"].app.router.routes()
+    table = [web.RouteDef(r.method, r.resource.canonical, r.handler, {}) for r in routes]
     assert {route.path for route in table if route.method == "POST"} == BODIES.keys()
     texts = [quote(odd[:200], errors="surrogatepass") for odd in ODD if isinstance(odd, str)]
     for route in (route for route in table if route.method != "POST"):

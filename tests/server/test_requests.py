@@ -99,7 +99,7 @@ def test_a_bad_prompt_is_refused(server, prompt):
 
 
 def test_nulls_extras_and_a_byte_order_mark_change_nothing(server):
-    from lastword.protocols.chat import ChatRequest
+    from lastword.protocols.chat.request import ChatRequest
 
     body = dict.fromkeys(ChatRequest.__struct_fields__) | {"best_of": 1, "user": "u", "new": {}}
     body["messages"] = [{"role": "user", "content": "Hi", "tool_calls": None, "name": None}]

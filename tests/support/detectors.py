@@ -58,7 +58,7 @@ class Replay:
     def __init__(self, batches):
         self.batches = batches
 
-    async def generate(self, _):
+    async def generate(self, *_):
         for batch in self.batches:
             await asyncio.sleep(0)
             yield batch

@@ -2,8 +2,8 @@
 
 from functools import cache
 
+from lastword.core.markup import Markup
 from lastword.core.request import Constraint, Request
-from lastword.core.splitter import Markup
 from lastword.core.token_turn import Vocabulary
 from lastword.engine.grammar.compiler import Grammars
 from tests.support.scripted import EOS, make_tokenizer
@@ -20,7 +20,7 @@ class Grammar:
     """Strict by default, so that a fault cannot hide behind a looser grammar."""
 
     def __init__(self, schema, *, strict=True):
-        request = Request(constraint=Constraint("json", schema, strict))
+        request = Request().with_generation(constraint=Constraint("json", schema, strict))
         rules = _grammars().rules(request, Markup())
         self.unenforced, self._matcher = rules.unenforced, rules.answer
 

@@ -19,12 +19,14 @@ from openai.types.responses import Response, ResponseStreamEvent
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import TypeAdapter
 
+from lastword.backends.registry import Entry, Registry
+from lastword.orchestrator.routes import EXTENSION
 from lastword.protocols.codec import checked
 from lastword.server.access import Access
 from lastword.server.app import make_app
 from lastword.server.config import Config
 from lastword.server.listener import listening
-from lastword.server.models import Models
+from lastword.server.models import registry_of
 from lastword.settings import Policy
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -83,15 +85,14 @@ def serving(backend=None, keys=(), policy=None, no_auth=False, **config):
     """Serves a backend, some by name, or else the config's own models."""
     config = checked(config | {"port": 0}, Config)
     backends = backend if isinstance(backend, dict) else {"model": backend}
-    models = (
-        Models(backends, dict.fromkeys(backends, checked(policy or {}, Policy)))
-        if backend
-        else Models.configured(config)
-    )
-    app = make_app(models, config, Access(keys, config.allowed_origins, no_auth=no_auth))
+    enforced = checked(policy or {}, Policy)
+    entries = {name: Entry(model, enforced) for name, model in backends.items()}
+    registry = Registry(entries) if backend else registry_of(config)
+    access = Access(keys, config.allowed_origins, no_auth=no_auth)
+    app = make_app(registry, config, access, [EXTENSION])
     with in_thread(listening(app, config)) as url:
         server = Server(url, backend)
-        server.models = models
+        server.app = app
         with server.openai, server.anthropic:
             yield server
 

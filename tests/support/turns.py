@@ -1,10 +1,11 @@
 """Driving the core by hand."""
 
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from lastword.core.events import Cause, Ending
+from lastword.core.events import Cause, Ending, Failure
 from lastword.core.fold import Fold
-from lastword.core.request import Request
+from lastword.core.request import Generation, Request
 from lastword.core.turn import Turn
 
 
@@ -16,10 +17,15 @@ def cut(text, points):
 CUTS = st.lists(st.integers(0, 400), max_size=12)
 
 
+def comparable(ending):
+    """Exceptions are equal only to themselves, so a failure's error becomes its message."""
+    return replace(ending, error=ending.error.message) if isinstance(ending, Failure) else ending
+
+
 def read(pieces, layout, cause=Cause.END_OF_TURN, **request):
     """What a turn makes of these pieces of text: (reasoning, text, calls, ending)."""
     events = []
-    turn = Turn(0, Request(**request), layout, events)
+    turn = Turn(0, Request(generation=Generation(**request)), layout, events)
     for piece in pieces:
         turn.write(piece, token=piece in layout.token_markers)
     turn.end(Ending(cause))
@@ -28,7 +34,7 @@ def read(pieces, layout, cause=Cause.END_OF_TURN, **request):
     fold.error = None
     result = fold.result()
     calls = [(call.name, call.arguments) for call in result.tool_calls]
-    return result.reasoning, result.text, calls, result.ending
+    return result.reasoning, result.text, calls, comparable(result.ending)
 
 
 def read_any_way(text, layout, cause=Cause.END_OF_TURN, **request):

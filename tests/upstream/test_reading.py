@@ -7,8 +7,8 @@ import pytest
 
 from lastword import RequestError
 from lastword.core.fold import Fold
-from lastword.core.limits import Limits
 from lastword.protocols import chat
+from lastword.server.limits import Limits
 from lastword.settings import UpstreamSettings
 from lastword.upstream.client import Upstream
 from tests.support import upstreams as up
@@ -26,7 +26,7 @@ def read(data, settings=None, limits=None, **fields):
     backend = Upstream(
         UpstreamSettings(upstream="http://127.0.0.1:9/v1", **settings or {}),
         None,
-        limits or Limits(),
+        (limits or Limits()).upstream_event_bytes,
     )
 
     def result(pieces):

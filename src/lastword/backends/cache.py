@@ -7,12 +7,13 @@ from contextlib import aclosing, suppress
 import msgspec
 from msgspec import Struct
 
-from lastword.backends.model import Backend, Stream, on_success
+from lastword.backends.model import Model, Stream
 from lastword.backends.stores import Store
+from lastword.backends.streams import on_success
 from lastword.core.errors import RequestError
 from lastword.core.events import Content, End, Ending, Event, Usage
 from lastword.core.fold import Result
-from lastword.core.request import Request
+from lastword.core.request import Control, Request
 
 
 class _Entry(Struct):
@@ -28,10 +29,16 @@ class _Entry(Struct):
 
 
 async def cached(
-    store: Store, backend: Backend, request: Request, looked_up: Callable[[bool], None]
+    store: Store,
+    model: Model,
+    request: Request,
+    control: Control,
+    looked_up: Callable[[bool], None],
 ) -> Stream:
     """A store that is down only makes it a miss."""
-    identity = msgspec.json.encode((request.caller, request.model, backend.fingerprint(request)))
+    identity = msgspec.json.encode(
+        (request.envelope.caller, request.envelope.model, model.fingerprint(request))
+    )
     key = f"lastword:cache:2:{hashlib.sha256(identity).hexdigest()}"
 
     async def keep(result: Result) -> None:
@@ -50,6 +57,6 @@ async def cached(
     if hit:
         yield msgspec.json.decode(hit, type=_Entry).events()
         return
-    async with aclosing(on_success(request, backend.generate(request), keep)) as stream:
+    async with aclosing(on_success(request, model.generate(request, control), keep)) as stream:
         async for batch in stream:
             yield batch

@@ -1,65 +1,87 @@
-"""What the server and the library need from anything that answers requests."""
+"""What the server and the library need from a model, wherever it runs."""
 
-import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing, suppress
-from typing import Protocol, TypeAlias, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
 
 from lastword.core.events import Event
-from lastword.core.fold import Fold, Result
-from lastword.core.request import Request
+from lastword.core.request import Control, Request
 
-T = TypeVar("T")
 Stream: TypeAlias = AsyncGenerator[list[Event], None]
 """Events, in the batches that they became ready in.
 
 A refusal is raised before the first batch, so that batch means "accepted". A later failure is an
-`End` with an error, and closes the stream. The last `End` and the final `Usage` share a batch.
+`End` with a `Failure`, and closes the stream. The last `End` and the final `Usage` share a batch.
 Closing the stream early cancels the work.
 """
 
 
-class Backend(Protocol):
+class Health(NamedTuple):
+    status: int | None
+    """What a server answered at its `/health`, or None if it could not be reached."""
+
     @property
-    def ready(self) -> bool: ...
+    def is_good(self) -> bool:
+        return self.status == 200
 
-    def generate(self, request: Request) -> Stream: ...
 
+class EngineLoad(NamedTuple):
+    """Counts by state."""
+
+    requests: Mapping[str, int]
+    kv_blocks: Mapping[str, int]
+
+
+class Tokenizing(Protocol):
+    """The capability of a model whose tokenizer is in this process."""
+
+    @property
+    def tokenizer_info(self) -> Mapping[str, str | None]:
+        """The spellings of `bos_token` and the like, and the `chat_template`."""
+
+    async def tokenize(self, request: Request) -> list[list[int]]:
+        """Each prompt's ids, also where they would not fit the context."""
+
+    def detokenize(self, tokens: Sequence[int], param: str) -> str:
+        """`param` is the request field to name if an id is out of range."""
+
+
+class Model(ABC):
+    """Every model generates. What else it can do is stated here, so that nobody has to probe."""
+
+    context: int | None = None
+    """The most tokens of a prompt and its reply together, where that is known."""
+    repairs_endings = False
+    """The replies are another server's, and are put right here."""
+
+    @property
+    def tokenizing(self) -> Tokenizing | None:
+        return None
+
+    @property
+    def ready(self) -> bool:
+        return True
+
+    @abstractmethod
+    def generate(self, request: Request, control: Control) -> Stream: ...
+
+    @abstractmethod
     async def count_tokens(self, request: Request) -> int: ...
 
+    @abstractmethod
     def fingerprint(self, request: Request) -> object:
         """All that the reply depends on, as JSON-able data, and as little else as possible."""
 
-    async def close(self) -> None: ...
+    async def health(self) -> Health:
+        return Health(200 if self.ready else 503)
 
+    async def passed_names(self) -> list[str]:
+        """The model names that it can pass on, if it stands for a whole server."""
+        return []
 
-def putter(batches: "asyncio.Queue[T]") -> Callable[[T], None]:
-    """A way for any thread to put into a queue of the running loop."""
-    loop = asyncio.get_running_loop()
+    def engine_load(self) -> EngineLoad | None:
+        return None
 
-    def put(item: T) -> None:
-        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-            loop.call_soon_threadsafe(batches.put_nowait, item)
-
-    return put
-
-
-async def collect(request: Request, stream: Stream) -> Result:
-    fold = Fold(request.choices)
-    async with aclosing(stream):
-        async for batch in stream:
-            fold.add(batch)
-    return fold.result()
-
-
-async def on_success(
-    request: Request, stream: Stream, keep: Callable[[Result], Awaitable[None]]
-) -> Stream:
-    """Pass a stream on, and give its result to `keep` before the caller can see that it has ended."""
-    fold = Fold(request.choices)
-    async with aclosing(stream):
-        async for batch in stream:
-            fold.add(batch)
-            if fold.succeeded:
-                await keep(fold.result())
-            yield batch
+    @abstractmethod
+    async def close(self) -> None:
+        """Whatever is unfinished ends with an error."""

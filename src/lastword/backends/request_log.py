@@ -1,4 +1,4 @@
-"""What every request leaves behind, however it ends: its log lines, and an entry for metrics."""
+"""What every request leaves behind, however it ends: its log lines, and a record for metrics."""
 
 import time
 from collections import Counter
@@ -22,7 +22,7 @@ from lastword.core.events import (
 from lastword.core.request import Request
 
 
-class Entry:
+class RequestRecord:
     """Counts and causes. None of its public fields holds text."""
 
     def __init__(self, request: Request) -> None:
@@ -44,10 +44,9 @@ class Entry:
     @property
     def causes(self) -> list[Cause]:
         """One for each choice."""
-        unfinished = [Cause.ERROR if self.status else Cause.CANCELLED]
-        return [e.cause for e in self.endings] + unfinished * (
-            self._request.choices - len(self.endings)
-        )
+        unfinished = self._request.choices - len(self.endings)
+        their_cause = Cause.ERROR if self.status else Cause.CANCELLED
+        return [ending.cause for ending in self.endings] + [their_cause] * unfinished
 
     def add(self, batch: list[Event]) -> None:
         for event in batch:
@@ -71,12 +70,14 @@ class Entry:
     def log(self) -> None:
         request, usage = self._request, self.usage
         for why in dict.fromkeys(e.empty_because for e in self.endings if e.empty_because):
-            logs.warning("request generated tokens but no content", id=request.id, cause=why.value)
+            logs.warning(
+                "request generated tokens but no content", id=request.envelope.id, cause=why.value
+            )
         closed = [e.reasoning_closed for e in self.endings if e.reasoning_closed is not None]
         reasoned = bool(closed or self._reasoning_bytes)
         logs.info(
             "request complete",
-            id=request.id,
+            id=request.envelope.id,
             cause=",".join(dict.fromkeys(self.causes)),
             status=self.status,
             prompt_tokens=usage.prompt_tokens,
@@ -86,24 +87,26 @@ class Entry:
             reasoning_tokens=usage.reasoning_tokens if reasoned else None,
             reasoning_bytes=self._reasoning_bytes if reasoned else None,
             reasoning_closed=bool(closed) and all(closed) if reasoned else None,
-            constrained=True if request.constraint or request.tool_choice.forced else None,
+            constrained=True
+            if request.generation.constraint or request.generation.tool_choice.forced
+            else None,
             seconds=round(self.seconds, 3),
         )
 
 
-async def journaled(
-    request: Request, stream: Stream, observe: Callable[[Entry], None] | None = None
+async def logged(
+    request: Request, stream: Stream, observe: Callable[[RequestRecord], None] | None = None
 ) -> Stream:
-    entry = Entry(request)
+    record = RequestRecord(request)
     try:
         async with aclosing(stream):
             async for batch in stream:
-                entry.add(batch)
+                record.add(batch)
                 yield batch
     except Exception as error:
-        entry.status = error.status if isinstance(error, RequestError) else 500
+        record.status = error.status if isinstance(error, RequestError) else 500
         raise
     finally:
-        entry.log()
+        record.log()
         if observe:
-            observe(entry)
+            observe(record)

@@ -14,6 +14,7 @@ from lastword.core.events import (
     Cause,
     End,
     Event,
+    Failure,
     Text,
     Usage,
     Violation,
@@ -25,13 +26,15 @@ from lastword.core.schemas.validation import violations
 
 def validated(request: Request, stream: Stream) -> Stream:
     """The same stream, with violations in its endings. Breaking a strict schema is an error."""
-    has_schema = _answer_has_schema(request) or any(tool.parameters for tool in request.tools)
+    has_schema = _answer_has_schema(request) or any(tool.parameters for tool in request.input.tools)
     return _validated(request, stream) if has_schema else stream
 
 
 def _answer_has_schema(request: Request) -> bool:
-    is_json = request.constraint is not None and request.constraint.kind == "json"
-    return is_json and not request.echo
+    is_json = (
+        request.generation.constraint is not None and request.generation.constraint.kind == "json"
+    )
+    return is_json and not request.generation.echo
 
 
 class _Written:
@@ -77,7 +80,9 @@ def _last_usage(batch: list[Event], earlier: Usage) -> Usage:
 def _judged(request: Request, written: _Written, end: End) -> End:
     found: list[Violation] = []
     breach = None
-    tools = {tool.name: tool for tool in request.tools if tool.parameters and not tool.freeform}
+    tools = {
+        tool.name: tool for tool in request.input.tools if tool.parameters and not tool.freeform
+    }
     for index, (name, pieces) in enumerate(written.calls):
         if tool := tools.get(name):
             own = violations(schema_of(tool.parameters), "".join(pieces))
@@ -86,13 +91,22 @@ def _judged(request: Request, written: _Written, end: End) -> End:
                 breach = breach or _breach(f"a call to {name!r}", own[0])
     # A raw prompt's own stops can cut its JSON, and a paused turn has not given its answer yet.
     is_whole = end.ending.cause is Cause.END_OF_TURN and end.ending.upstream_reason != "pause_turn"
-    if request.constraint and _answer_has_schema(request) and is_whole and not written.calls:
-        start = request.messages[-1].text if request.prefill else ""
-        found = violations(schema_of(request.constraint.source), start + "".join(written.answer))
-        if found and request.constraint.strict:
+    if (
+        request.generation.constraint
+        and _answer_has_schema(request)
+        and is_whole
+        and not written.calls
+    ):
+        start = request.input.continued_text
+        found = violations(
+            schema_of(request.generation.constraint.source), start + "".join(written.answer)
+        )
+        if found and request.generation.constraint.strict:
             breach = _breach("the answer", found[0])
     ending = replace(end.ending, violations=tuple(found))
-    return End(end.choice, replace(ending, cause=Cause.ERROR) if breach else ending, breach)
+    if breach:
+        return End(end.choice, Failure.of(breach, violations=ending.violations))
+    return End(end.choice, ending)
 
 
 def _breach(what: str, violation: Violation) -> RequestError:

@@ -1,4 +1,4 @@
-"""`lastword chat`: a conversation in the terminal."""
+"""A conversation in the terminal."""
 
 import contextlib
 import re
@@ -53,7 +53,8 @@ def _answer(generator: Generator, messages: list[Json], console: Console) -> str
                     thinking = True
                     console.print(_CONTROL.sub("", event.text), style="dim italic", end="")
                 case Text():
-                    console.print("\n\n" * thinking + _CONTROL.sub("", event.text), end="")
+                    separator = "\n\n" if thinking else ""
+                    console.print(separator + _CONTROL.sub("", event.text), end="")
                     pieces.append(event.text)
                     thinking = False
                 case End():

@@ -53,13 +53,20 @@ def json_value(cursor: Cursor, sink: Sink) -> Parser[None]:
         if (yield from _next(cursor)) in "<`":  # Markup: the value was never closed.
             raise MalformedError
         piece = yield from _forward(cursor, sink, _OUTSIDE_STRINGS)
-        depth += (piece in "{[") - (piece in "}]")
-        if piece == '"':
-            while (piece := (yield from _forward(cursor, sink, _STRING_RUN))) != '"':
-                if piece == "\\":
-                    yield from _forward(cursor, sink)
+        if piece in ("{", "["):
+            depth += 1
+        elif piece in ("}", "]"):
+            depth -= 1
+        elif piece == '"':
+            yield from _rest_of_string(cursor, sink)
         if not depth:
             return
+
+
+def _rest_of_string(cursor: Cursor, sink: Sink) -> Parser[None]:
+    while (piece := (yield from _forward(cursor, sink, _STRING_RUN))) != '"':
+        if piece == "\\":
+            yield from _forward(cursor, sink)
 
 
 def unescaped_string(cursor: Cursor, sink: Sink) -> Parser[None]:
@@ -100,37 +107,49 @@ def json_arguments(cursor: Cursor, sink: Sink) -> Parser[None]:
 
 def tagged_arguments(cursor: Cursor, sink: Sink, tags: Tags, schema: Json) -> Parser[None]:
     """Tagged values, typed by the tool's schema. A raw value ends at the first closing tag."""
-    key_end = tags.before_value.split()[0].partition(">")
-    closer = tags.after_value.strip("\n")
     alternatives = Alternatives(schema_of(schema))
-    opening = "{"
+    before_member = "{"
     while (yield from cursor.accept(tags.before_key)):
-        key = yield from _collect(cursor, key_end[0] + key_end[1], 0)
-        yield from expect(cursor, tags.before_value.partition(">")[2])
-        if tags.before_value.endswith("\n") and (yield from _next(cursor)) == "\n":
-            cursor.take(1)
-        sink(f"{opening}{_quoted(key)}: ", cursor.position - 1)
-        opening = ", "
-        drop = int(tags.after_value.startswith("\n"))
-        types = alternatives.argument_types(key)
-        if types == {"string"}:
-            sink('"', cursor.position - 1)
-            if not (
-                yield from cursor.until((closer,), lambda t, at: sink(_quoted(t)[1:-1], at), drop)
-            ):
-                raise MalformedError
-            sink('"', cursor.position - 1)
-        else:
-            start = cursor.position
-            sink(_typed((yield from _collect(cursor, closer, drop)), types), start)
+        key = yield from _tagged_key(cursor, tags)
+        sink(f"{before_member}{_quoted(key)}: ", cursor.position - 1)
+        yield from _tagged_value(cursor, sink, tags, alternatives.argument_types(key))
+        before_member = ", "
     if cursor.exhausted:
         raise MalformedError
-    sink("{}" if opening == "{" else "}", cursor.position - 1)
+    sink("{}" if before_member == "{" else "}", cursor.position - 1)
 
 
-def _collect(cursor: Cursor, closer: str, drop: int) -> Parser[str]:
+def _tagged_key(cursor: Cursor, tags: Tags) -> Parser[str]:
+    """A key, and the markup up to its value. The key ends at the first tag of that markup."""
+    first_tag, bracket, rest = tags.before_value.partition(">")
+    key = yield from _collect(cursor, first_tag + bracket, 0)
+    yield from expect(cursor, rest)
+    if tags.before_value.endswith("\n") and (yield from _next(cursor)) == "\n":
+        cursor.take(1)
+    return key
+
+
+def _tagged_value(cursor: Cursor, sink: Sink, tags: Tags, types: set[str]) -> Parser[None]:
+    """A value that can only be a string is streamed. Any other must be whole to show its type."""
+    closer = tags.after_value.strip("\n")
+    newlines = 1 if tags.after_value.startswith("\n") else 0
+    if types != {"string"}:
+        start = cursor.position
+        sink(_typed((yield from _collect(cursor, closer, newlines)), types), start)
+        return
+
+    def escaping(text: str, start: int) -> None:
+        sink(_quoted(text)[1:-1], start)
+
+    sink('"', cursor.position - 1)
+    if not (yield from cursor.value_until(closer, escaping, newlines)):
+        raise MalformedError
+    sink('"', cursor.position - 1)
+
+
+def _collect(cursor: Cursor, closer: str, newlines: int) -> Parser[str]:
     pieces: list[str] = []
-    if not (yield from cursor.until((closer,), lambda text, _: pieces.append(text), drop)):
+    if not (yield from cursor.value_until(closer, lambda text, _: pieces.append(text), newlines)):
         raise MalformedError
     return "".join(pieces)
 

@@ -1,57 +1,80 @@
-"""Reading a run of tool calls."""
+"""Reading tool calls: one call, and a run of them."""
 
 import re
 from collections.abc import Callable, Sequence
-from enum import Enum, auto
-from typing import NamedTuple
 
-from lastword.core import arguments
-from lastword.core.arguments import MalformedError, expect
+from lastword.core.arguments import (
+    MalformedError,
+    expect,
+    json_arguments,
+    json_value,
+    tagged_arguments,
+)
 from lastword.core.cursor import SPACE, Cursor, Parser
 from lastword.core.limits import TOOL_NAME
 from lastword.core.request import Tool, whole_object
+from lastword.core.spans import Span, SpanKind
+from lastword.core.states import AfterArguments, BeforeName, InArguments, InName, State
 from lastword.core.syntax import Body, CallSyntax, Tags
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
-_SHORT_STRING = re.compile(r'[^"]{1,64}')
-
-
-class SpanKind(Enum):
-    REASONING = auto()
-    ANSWER = auto()
-    NAME = auto()
-    ARGUMENTS = auto()
-
-
-class Span(NamedTuple):
-    kind: SpanKind
-    text: str
-    start: int
-    """Where in the model's raw text it came from."""
+_HARMLESS_KEYS = ("type", "id")
+"""Keys that may come before the name in an object that is still a call."""
+_LONGEST_KEY = 64
+_KEY_RUN = re.compile(rf'[^"]{{1,{_LONGEST_KEY}}}')
 
 
 class CallReader:
-    """Reads one call at a time. `tool` is set from the moment that the call is announced."""
+    """Reads what follows an opener. It raises `MalformedError` where the text stops being a call."""
 
-    def __init__(self, cursor: Cursor, syntax: CallSyntax, tools: Sequence[Tool]) -> None:
-        self.syntax = syntax
-        self.tools = {tool.name: tool for tool in tools}
-        self.tool: Tool | None = None
-        self.whole = False
-        """The announced call's arguments are complete and valid."""
-        self.partial_name: str | None = None
-        """The name so far, while it is being read."""
-        self.name_end = 0
-        self.arguments_first = False
+    def __init__(
+        self,
+        cursor: Cursor,
+        syntax: CallSyntax,
+        tools: Sequence[Tool],
+        emit: Callable[[Span], None],
+        enter: Callable[[State], None],
+    ) -> None:
+        """`emit` takes names and arguments, and `enter` each state that the reader reaches."""
         self._cursor = cursor
+        self._syntax = syntax
+        self._tools = {tool.name: tool for tool in tools}
+        self._emit = emit
+        self._enter = enter
+        # These three describe the call that is being read.
+        self._tool: Tool | None = None
         self._arguments: list[str] = []
-        self._emit: Callable[[Span], None]
+        self._has_arguments = False
 
-    def read(self, emit: Callable[[Span], None]) -> Parser[None]:
-        """Raises `MalformedError` where the text stops being a call to an offered tool."""
-        cursor, syntax = self._cursor, self.syntax
-        self._emit, self._arguments = emit, []
-        self.tool, self.partial_name, self.whole, self.arguments_first = None, None, False, False
+    def run(self) -> Parser[None]:
+        """All the calls that one opener introduces."""
+        cursor, syntax = self._cursor, self._syntax
+        self._enter(BeforeName())
+        yield from expect(cursor, syntax.head)
+        yield from self._call()
+        each_call_has_an_opener = syntax.between.endswith(syntax.opener)
+        while not each_call_has_an_opener and (yield from self._has_next_call()):
+            self._enter(BeforeName())
+            yield from self._call()
+
+    def _has_next_call(self) -> Parser[bool]:
+        cursor, syntax = self._cursor, self._syntax
+        if syntax.closer:
+            if (yield from cursor.accept(syntax.closer)):
+                return False
+            yield from expect(cursor, syntax.between)
+            return True
+        # With no closer, only the start of another object shows that the separator is not text.
+        if (yield from cursor.accept(syntax.between + "{")):
+            cursor.rewind(cursor.position - 1)
+            return True
+        if cursor.exhausted:
+            raise MalformedError
+        return False
+
+    def _call(self) -> Parser[None]:
+        cursor, syntax = self._cursor, self._syntax
+        self._tool, self._arguments, self._has_arguments = None, [], False
         if syntax.body is Body.OBJECT:
             yield from self._object()
             yield from expect(cursor, syntax.after_arguments.partition("}")[2])
@@ -61,32 +84,36 @@ class CallReader:
         tool = yield from self._name()
         yield from expect(cursor, syntax.after_name)
         if isinstance(syntax.body, Tags):
-            schema = tool.parameters or {}
-            yield from arguments.tagged_arguments(cursor, self._argument, syntax.body, schema)
+            yield from tagged_arguments(cursor, self._argument, syntax.body, tool.parameters or {})
         else:
-            yield from arguments.json_arguments(cursor, self._argument)
+            yield from json_arguments(cursor, self._argument)
         self._finish_arguments()
         yield from expect(cursor, syntax.after_arguments)
 
     def _name(self, terminator: str = "") -> Parser[Tool]:
+        """Read an offered tool's name, and announce the call."""
         cursor = self._cursor
-        start, self.partial_name = cursor.position, ""
+        start, name = cursor.position, ""
+        self._enter(InName(name, self._has_arguments))
         while TOOL_NAME.match(following := (yield from cursor.peek())):
-            self.partial_name += cursor.match(TOOL_NAME)
-            if not any(name.startswith(self.partial_name) for name in self.tools):
+            name += cursor.match(TOOL_NAME)
+            self._enter(InName(name, self._has_arguments))
+            if not any(offered.startswith(name) for offered in self._tools):
                 raise MalformedError
-        tool = self.tools.get(self.partial_name)
-        if not tool or not following or not following.startswith(terminator):
+        tool = self._tools.get(name)
+        is_terminated = bool(following) and following.startswith(terminator)
+        if not tool or not is_terminated:
             raise MalformedError
-        if tool.strict and self.arguments_first:  # No grammar was there to hold them to the schema.
+        if tool.strict and self._has_arguments:  # No grammar was there to hold them to the schema.
             raise MalformedError
-        self.tool, self.partial_name, self.name_end = tool, None, cursor.position
-        self._emit(Span(SpanKind.NAME, tool.name, start))
+        self._tool = tool
+        self._enter(AfterArguments() if self._has_arguments else InArguments(name, cursor.position))
+        self._emit(Span(SpanKind.NAME, name, start))
         return tool
 
     def _argument(self, text: str, start: int) -> None:
         self._arguments.append(text)
-        if self.tool:
+        if self._tool:
             self._emit(Span(SpanKind.ARGUMENTS, text, start))
 
     def _finish_arguments(self) -> None:
@@ -94,39 +121,46 @@ class CallReader:
             self._argument("{}", self._cursor.position - 1)
         if whole_object("".join(self._arguments)) is None:
             raise MalformedError
-        self.whole = True
+        self._has_arguments = True
+        if self._tool:
+            self._enter(AfterArguments())
 
     def _object(self) -> Parser[None]:
+        """A call that is one JSON object, whose keys can come in any order."""
         cursor = self._cursor
         yield from expect(cursor, "{")
-        while True:
-            yield from expect(cursor, '"')
-            key = ""
-            while (yield from cursor.peek()) not in ('"', ""):
-                key += cursor.match(_SHORT_STRING)
-                if len(key) > 64:
-                    raise MalformedError
-            yield from expect(cursor, '":')
-            if key == "name" and not self.tool:
-                yield from expect(cursor, '"')
-                yield from self._name('"')
-                cursor.take(1)
-                if self.arguments_first:
-                    self._emit(
-                        Span(SpanKind.ARGUMENTS, "".join(self._arguments), cursor.position - 1)
-                    )
-            elif key in _ARGUMENT_KEYS and not self.whole:
-                self.arguments_first = not self.tool
-                yield from arguments.json_arguments(cursor, self._argument)
-                self._finish_arguments()
-            elif self.tool or key in ("type", "id"):
-                yield from arguments.json_value(cursor, lambda *_: None)
-            else:
-                raise MalformedError
-            if not (yield from cursor.accept(",")):
-                break
+        yield from self._member()
+        while (yield from cursor.accept(",")):
+            yield from self._member()
         yield from expect(cursor, "}")
-        if not self.tool:
+        if not self._tool:
             raise MalformedError
-        if not self.whole:
+        if not self._has_arguments:
             self._finish_arguments()
+
+    def _member(self) -> Parser[None]:
+        cursor = self._cursor
+        key = yield from self._key()
+        if key == "name" and not self._tool:
+            yield from expect(cursor, '"')
+            yield from self._name('"')
+            cursor.take(1)
+            if self._has_arguments:
+                self._emit(Span(SpanKind.ARGUMENTS, "".join(self._arguments), cursor.position - 1))
+        elif key in _ARGUMENT_KEYS and not self._has_arguments:
+            yield from json_arguments(cursor, self._argument)
+            self._finish_arguments()
+        elif self._tool or key in _HARMLESS_KEYS:
+            yield from json_value(cursor, lambda *_: None)
+        else:
+            raise MalformedError
+
+    def _key(self) -> Parser[str]:
+        cursor, key = self._cursor, ""
+        yield from expect(cursor, '"')
+        while (yield from cursor.peek()) not in ('"', ""):
+            key += cursor.match(_KEY_RUN)
+            if len(key) > _LONGEST_KEY:
+                raise MalformedError
+        yield from expect(cursor, '":')
+        return key

@@ -1,10 +1,17 @@
 """Reading text that has not all arrived yet.
 
 Each reading method is a generator that yields when it needs more text. So a parser built on them
-reads as if it had the whole text, and cannot depend on how the text was cut.
+reads as if it had the whole text, and cannot depend on how the text was cut:
+
+    if (yield from cursor.accept("{")):  # Suspended until the next character has arrived.
+
+Positions count characters from the start of all the text. Only the unread text is searched, and
+what has been read is set aside in `_past`, from where `rewind` can bring it back. So the cost of a
+push does not grow with the length of the text.
 """
 
 import re
+import sys
 from collections.abc import Callable, Collection, Generator
 from functools import lru_cache
 from typing import TypeAlias, TypeVar
@@ -13,28 +20,34 @@ from lastword.core.matcher import Matcher
 
 T = TypeVar("T")
 Parser: TypeAlias = Generator[None, None, T]
+"""Yields when it needs more text, and returns what it has read."""
 Sink: TypeAlias = Callable[[str, int], None]
 """Takes a piece of text and the position at which it starts."""
 
 NEWLINES = re.compile(r"\n*")
 SPACE = re.compile(r"[ \t\r\n]*")
 
+_ANY_NUMBER = sys.maxsize
 _matcher = lru_cache(maxsize=256)(Matcher)
 
 
 class Cursor:
     def __init__(self, token_markers: Collection[str] = ()) -> None:
         """`token_markers` count only where they were pushed as a token, not where spelled out."""
-        self.ended = False
         self.exhausted = False
-        """A read has run into the end of the text."""
-        self.gap = 0
-        """Where the newlines before the marker that `until` last found begin."""
+        """A read has run into the end of the whole text."""
+        self.marker_start = 0
+        """Where the marker that `until` last found begins, with the newlines that it dropped."""
+        self._is_closed = False
         self._token_markers = token_markers
         self._tokens: dict[int, str] = {}
+        """The markers that were pushed as tokens, by their positions."""
         self._past: list[str] = []
-        self._base = self._at = 0
         self._text = ""
+        self._base = 0
+        """The position of `_text`'s first character."""
+        self._at = 0
+        """The index in `_text` of the next character to read."""
 
     @property
     def position(self) -> int:
@@ -47,6 +60,10 @@ class Cursor:
         if token:
             self._tokens[self._base + len(self._text)] = text
         self._text += text
+
+    def close(self) -> None:
+        """No more text will come."""
+        self._is_closed = True
 
     def rewind(self, position: int) -> None:
         pieces = [self._text]
@@ -64,7 +81,7 @@ class Cursor:
         self._at, self.exhausted = here - self._base, exhausted
         return text
 
-    def has_since(self, marker: str, position: int) -> tuple[bool, int]:
+    def has_marker_since(self, marker: str, position: int) -> tuple[bool, int]:
         """Whether a marker has come from a position on, and from where to ask the next time."""
         text = self.since(position)
         found = marker in text
@@ -77,10 +94,13 @@ class Cursor:
         self._at += count
         return self._text[self._at - count : self._at]
 
+    def skip_rest(self) -> None:
+        self._at = len(self._text)
+
     def peek(self) -> Parser[str]:
         """The next character, or "" at the end."""
         while self._at == len(self._text):
-            if self.ended:
+            if self._is_closed:
                 self.exhausted = True
                 return ""
             yield
@@ -115,44 +135,55 @@ class Cursor:
         if marker in self._token_markers:
             found = self._tokens.get(self.position) == marker
         else:
-            while len(self._text) - self._at < len(marker) and not self.ended:
+            while len(self._text) - self._at < len(marker) and not self._is_closed:
                 if not marker.startswith(self._text[self._at :]):
                     break
                 yield
             found = self._text.startswith(marker, self._at)
-        self._at += len(marker) * found
+        if found:
+            self._at += len(marker)
         return found
 
-    def until(self, markers: tuple[str, ...], sink: Sink, drop: int | None = None) -> Parser[str]:
+    def until(self, markers: tuple[str, ...], sink: Sink) -> Parser[str]:
         """Send text to the sink up to a marker, and take and return that; or return "" at the end.
 
-        Newlines just before the marker are dropped. For a value, which must reach its marker, `drop`
-        says how many at most; and if the text ends first, what may have begun the marker is not sent.
+        Newlines just before a marker only separate it from the text, and are dropped.
         """
-        flush = drop is None
-        if not markers:
-            drop = 0
-        matcher = _matcher(tuple(m for m in markers if m not in self._token_markers))
-        as_tokens = [marker for marker in markers if marker in self._token_markers]
-        newlines = 0
+        return self._until(markers, sink, _ANY_NUMBER if markers else 0, is_value=False)
+
+    def value_until(self, marker: str, sink: Sink, newlines: int) -> Parser[str]:
+        """The same for a value, which must reach its marker, and has at most so many newlines dropped.
+
+        If the text ends first, the value was cut, and what may have begun the marker is not sent.
+        """
+        return self._until((marker,), sink, newlines, is_value=True)
+
+    def _until(
+        self, markers: tuple[str, ...], sink: Sink, droppable: int, *, is_value: bool
+    ) -> Parser[str]:
+        spelled = _matcher(tuple(each for each in markers if each not in self._token_markers))
+        as_tokens = [each for each in markers if each in self._token_markers]
+        held_newlines = 0
         while True:
-            at, marker = matcher.find(self._text, self._at, final=self.ended and flush)
+            is_flushing = self._is_closed and not is_value
+            end, marker = spelled.find(self._text, self._at, final=is_flushing)
             for candidate in as_tokens:
-                if 0 <= (where := self._find_token(candidate)) <= at:
-                    at, marker = where, candidate
-            start = self.position - newlines
-            piece = self.take(at - self._at)
+                if 0 <= (index := self._find_token(candidate)) <= end:
+                    end, marker = index, candidate
+            start = self.position - held_newlines
+            piece = self.take(end - self._at)
+            # Held newlines are only counted, so that a long run of them is not copied at each push.
             body = piece.rstrip("\n")
-            trailing = len(piece) - len(body) + (0 if body else newlines)
-            held = 0 if self.ended and flush and not marker else trailing
-            held = held if drop is None else min(held, drop)
-            if held < newlines + len(piece):
-                sink(("\n" * newlines + piece)[: newlines + len(piece) - held], start)
-            newlines = held
+            trailing = len(piece) - len(body) if body else len(piece) + held_newlines
+            marker_may_follow = bool(marker) or not is_flushing
+            to_hold = min(trailing, droppable) if marker_may_follow else 0
+            if (to_send := held_newlines + len(piece) - to_hold) > 0:
+                sink(("\n" * held_newlines + piece)[:to_send], start)
+            held_newlines = to_hold
             if marker:
-                self.gap = self.position - newlines
+                self.marker_start = self.position - held_newlines
                 return self.take(len(marker))
-            if self.ended:
+            if self._is_closed:
                 self.exhausted = True
                 return ""
             yield

@@ -24,7 +24,10 @@ def mark_estimated(events: list[Event]) -> None:
 
 
 def _prompt(request: Request) -> int:
-    texts = [m.text + "".join(call.arguments for call in m.calls) for m in request.messages]
-    size = sum(map(len, texts)) + sum(len(str(tool.declaration())) for tool in request.tools)
-    size += sum(len(prompt) * (1 if isinstance(prompt, str) else 4) for prompt in request.prompts)
-    return size // 4 + 4 * len(texts) + 1
+    """Four characters a token, and four tokens for the markup of each message."""
+    given = request.input
+    texts = [m.text + "".join(call.arguments for call in m.calls) for m in given.messages]
+    texts += [str(tool.declaration()) for tool in given.tools]
+    texts += [prompt for prompt in given.prompts if isinstance(prompt, str)]
+    known_tokens = sum(len(prompt) for prompt in given.prompts if not isinstance(prompt, str))
+    return sum(map(len, texts)) // 4 + known_tokens + 4 * len(given.messages) + 1

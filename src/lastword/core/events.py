@@ -7,7 +7,6 @@ from enum import StrEnum
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from lastword.core.errors import RequestError
 
@@ -67,6 +66,20 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     usage_estimated: bool = False
     unchecked: tuple[str, ...] = ()
     """Detectors that failed, and that the operator has set to fail open."""
+
+    def __post_init__(self) -> None:
+        if (self.cause is Cause.ERROR) != isinstance(self, Failure):
+            raise ValueError("an ending has the cause `error` just if it is a Failure")
+
+
+class Failure(Ending, frozen=True, kw_only=True):
+    """The ending of a choice that went wrong. No other ending can have the cause `error`."""
+
+    error: RequestError
+
+    @classmethod
+    def of(cls, error: RequestError, **details: Any) -> "Failure":
+        return cls(Cause.ERROR, error=error, **details)
 
 
 class _Event(Struct, frozen=True, tag=True):
@@ -165,17 +178,12 @@ class Detection(Struct, frozen=True, omit_defaults=True):
     start: int | None = None
     end: int | None = None
     text: str | None = None
-    evidence: Any = None
-    metadata: Json | None = None
+    details: Json | None = None
+    """Whatever else a remote detector said."""
     detector_id: str = ""
     field: str | None = None
     """None for a message's own text."""
     call_index: int | None = None
-
-    def moved(self, by: int) -> "Detection":
-        if self.start is None or self.end is None:
-            return self
-        return replace(self, start=self.start + by, end=self.end + by)
 
 
 class Detections(_Event, frozen=True):
@@ -184,14 +192,17 @@ class Detections(_Event, frozen=True):
     choice: int
     results: tuple[Detection, ...]
     message_index: int | None = None
-    base: int | None = None
-    """Where that text starts. None if the results are about a whole text that has already left."""
+    text_start: int | None = None
+    """Where that text starts in its field. None if it is a whole text that has already been sent."""
 
 
 class End(_Event, frozen=True):
     choice: int
     ending: Ending
-    error: RequestError | None = None
+
+    @property
+    def error(self) -> RequestError | None:
+        return self.ending.error if isinstance(self.ending, Failure) else None
 
 
 Content: TypeAlias = (

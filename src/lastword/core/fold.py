@@ -124,7 +124,8 @@ class Fold:
             elif isinstance(event, Token):
                 self._token_ids[event.choice].append(event.id)
             elif isinstance(event, End):
-                self._endings[event.choice], self.error = event.ending, self.error or event.error
+                self._endings[event.choice] = event.ending
+                self.error = self.error or event.error
             else:
                 self._content[event.choice].append(event)
 

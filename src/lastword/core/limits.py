@@ -10,49 +10,48 @@ from lastword.core.errors import RequestError
 from lastword.core.request import Request
 
 TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
-_Size = Annotated[int, Meta(ge=1)]
+Size = Annotated[int, Meta(ge=1)]
 
 
-class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    body_bytes: _Size = 32 << 20
-    body_brackets: _Size = 250_000
-    body_commas: _Size = 4_000_000
-    body_depth: _Size = 200
-    stops: _Size = 64
-    stop_length: _Size = 1024
-    n: _Size = 128
-    prompts: _Size = 256
-    top_logprobs: _Size = 20
-    schema_bytes: _Size = 1 << 20
-    schema_depth: _Size = 64
-    waiting_requests: _Size = 1024
-    open_requests: _Size = 4096
-    request_memory_bytes: _Size = 1 << 30
-    client_seconds: Annotated[float, Meta(gt=0)] = 75
-    upstream_event_bytes: _Size = 16 << 20
+class RequestLimits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Those that hold wherever a request comes from. `server.limits.Limits` adds HTTP's."""
+
+    stops: Size = 64
+    stop_length: Size = 1024
+    n: Size = 128
+    prompts: Size = 256
+    top_logprobs: Size = 20
+    schema_bytes: Size = 1 << 20
+    schema_depth: Size = 64
+    waiting_requests: Size = 1024
 
     def check(self, request: Request) -> None:
-        """Raise a `RequestError` that names the field, if no backend should see the request."""
-        _within("stop", len(request.stop), self.stops, "sequences")
-        _within("stop", max(map(len, request.stop), default=0), self.stop_length, "characters")
-        _within("n", request.n, self.n, "choices")
-        _within("prompt", len(request.prompts), self.prompts, "prompts")
-        _within("logprobs", request.logprobs or 0, self.top_logprobs, "alternatives")
-        if request.max_tokens is not None and request.min_tokens > request.max_tokens:
+        """Raise a `RequestError` that names the field, if no model should see the request."""
+        given, generation = request.input, request.generation
+        _within("stop", len(generation.stop), self.stops, "sequences")
+        _within("stop", max(map(len, generation.stop), default=0), self.stop_length, "characters")
+        _within("n", generation.n, self.n, "choices")
+        _within("prompt", len(given.prompts), self.prompts, "prompts")
+        _within("logprobs", generation.logprobs or 0, self.top_logprobs, "alternatives")
+        if generation.max_tokens is not None and generation.min_tokens > generation.max_tokens:
             raise RequestError("min_tokens is greater than max_tokens", "min_tokens")
-        if request.constraint:
-            self._check_schema(request.constraint.param, request.constraint.source)
-        if request.template_arguments:
-            within_depth("chat_template_kwargs", request.template_arguments, self.schema_depth)
-        for tool in request.tools:
+        if generation.constraint:
+            self._check_schema(generation.constraint.param, generation.constraint.source)
+        if given.template_arguments:
+            within_depth("chat_template_kwargs", given.template_arguments, self.schema_depth)
+        self._check_tools(request)
+
+    def _check_tools(self, request: Request) -> None:
+        tools, allowed = request.input.tools, request.generation.allowed_tools
+        for tool in tools:
             if not TOOL_NAME.fullmatch(tool.name):
                 message = "a tool's name needs 1 to 128 letters, digits or characters of _-.:/"
                 raise RequestError(f"{message}, unlike {tool.name[:140]!r}", "tools")
             self._check_schema("tools", tool.parameters)
-        if len({tool.name for tool in request.tools}) < len(request.tools):
+        if len({tool.name for tool in tools}) < len(tools):
             raise RequestError("two tools have the same name", "tools")
-        if request.tool_choice.forced and not request.callable_tools:
-            wanted = repr(request.allowed_tools[0]) if request.allowed_tools else "a call"
+        if request.generation.tool_choice.forced and not request.callable_tools:
+            wanted = repr(allowed[0]) if allowed else "a call"
             raise RequestError(f"tool_choice asks for {wanted}, but tools lacks it", "tool_choice")
 
     def _check_schema(self, param: str, schema: Any) -> None:

@@ -1,17 +1,27 @@
-"""The one request that every protocol is read into."""
+"""The one request that every protocol is read into.
+
+It has four parts, by who may read what. `Input` and `Generation` decide the reply, and are all that
+a model's fingerprint needs. `Delivery` says how the caller wants it, and cannot change it.
+`Envelope` says who asked, and of whom.
+
+Nothing in a request changes once it is made: a stage that needs another request makes a copy. What
+does change while a reply is being made is in the `Control` that travels beside it.
+"""
 
 import secrets
 import time
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any, Literal, TypeAlias
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from lastword.core.events import Json
 
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
-Prompt: TypeAlias = str | list[int]
+Prompt: TypeAlias = str | tuple[int, ...]
 
 ANY_OBJECT: Json = {"type": "object"}
 """The schema of JSON mode."""
@@ -120,59 +130,36 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
+    logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
 
 
-class Origin(Struct, frozen=True):
-    """The request as it came. An upstream of the same protocol gets this, so nothing is lost."""
+class Input(Struct, frozen=True, kw_only=True):
+    """What the model reads: a conversation (`messages`), or raw `prompts` to continue. Never both."""
 
-    protocol: str = ""
-    body: Json = {}
-    headers: dict[str, str] = {}
-    """The protocol's own."""
-    passed: dict[str, str] = {}
-    """Headers that the operator has chosen to pass to upstreams and detectors."""
-
-
-class Detectors(Struct, frozen=True):
-    """The caller's detectors by id, with their parameters."""
-
-    input: dict[str, Json] = {}
-    output: dict[str, Json] = {}
-    input_halts: bool = False
-    """Even a report on the input keeps it from the model."""
-
-
-class Request(Struct, frozen=True, kw_only=True):
-    """A conversation (`messages`), or raw `prompts` to continue. Never both."""
-
-    id: str = field(default_factory=lambda: secrets.token_hex(12))
-    created: int = field(default_factory=lambda: int(time.time()))
-    origin: Origin = Origin()
-    model: str = ""
     messages: tuple[Message, ...] = ()
     prompts: tuple[Prompt, ...] = ()
+    tools: tuple[Tool, ...] = ()
+    template_arguments: Mapping[str, Any] = {}
     prefill: bool = False
     """Continue the last message, which is the assistant's."""
     open_turn: bool = True
     """End the prompt with the start of an assistant turn."""
     add_special_tokens: bool = True
     """For raw text prompts: add what the tokenizer adds, such as BOS."""
-    template_arguments: Json = {}
-    tools: tuple[Tool, ...] = ()
-    tool_choice: ToolChoice = ToolChoice.AUTO
-    allowed_tools: tuple[str, ...] | None = None
-    """The tools that may be called, if not all."""
-    parallel_calls: bool = True
-    constraint: Constraint | None = None
-    thinking: bool | None = None
-    """None follows the template's own default."""
-    reasoning_effort: str | None = None
-    thinking_budget: int | None = None
+
+    @property
+    def continued_text(self) -> str:
+        """The start of the reply, if the caller has written one."""
+        return self.messages[-1].text if self.prefill else ""
+
+
+class Generation(Struct, frozen=True, kw_only=True):
+    """What the model may write, when it must stop, and what the reply holds."""
 
     n: int = 1
     sampling: Sampling = Sampling()
+
     max_tokens: int | None = None
     min_tokens: int = 0
     ignore_eos: bool = False
@@ -180,44 +167,116 @@ class Request(Struct, frozen=True, kw_only=True):
     stop_token_ids: tuple[int, ...] = ()
     include_stop: bool = False
 
+    constraint: Constraint | None = None
+    tool_choice: ToolChoice = ToolChoice.AUTO
+    allowed_tools: tuple[str, ...] | None = None
+    """The tools that may be called, if not all."""
+    parallel_calls: bool = True
+
+    thinking: bool | None = None
+    """None follows the template's own default."""
+    reasoning_effort: str | None = None
+    thinking_budget: int | None = None
+    show_reasoning: bool = True
+
+    logprobs: int | None = None
+    """How many alternatives each entry lists; None for no entries."""
+    echo: bool = False
+    foreign: tuple[str, ...] = ()
+    """Fields that would change the reply and have no place here: to be passed on or refused."""
+
+
+class Delivery(Struct, frozen=True, kw_only=True):
     stream: bool = False
     """The caller wants events as they happen. It cannot change what they add up to."""
     final_usage: bool = False
     running_usage: bool = False
-    show_reasoning: bool = True
     token_ids: bool = False
-    logprobs: int | None = None
-    """How many alternatives each entry lists; None for no entries."""
-    echo: bool = False
-    detectors: Detectors = Detectors()
-    dropped: set[int] = set()
-    """Choices that nobody wants any more. A later stage adds to this while the backend runs."""
+    """Send each generated id, where that is possible."""
+    needs_token_ids: bool = False
+    """The caller relies on the ids, so a guard that would hide them must refuse the request."""
+
+
+class Origin(Struct, frozen=True):
+    """The request as it came. An upstream of the same protocol gets this, so nothing is lost."""
+
+    protocol: str = ""
+    body: Mapping[str, Any] = {}
+    headers: Mapping[str, str] = {}
+    """The protocol's own."""
+    passed: Mapping[str, str] = {}
+    """Headers that the operator has chosen to pass to upstreams and detectors."""
+
+
+class Detectors(Struct, frozen=True):
+    """The caller's detectors by id, with their parameters."""
+
+    input: Mapping[str, Json] = {}
+    output: Mapping[str, Json] = {}
+
+
+class Envelope(Struct, frozen=True, kw_only=True):
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    created: int = field(default_factory=lambda: int(time.time()))
+    model: str = ""
     caller: str = ""
     """Who asked. Nothing cached for one caller is used for another."""
-    foreign: tuple[str, ...] = ()
-    """Fields that would change the reply and have no place here: to be passed on or refused."""
+    origin: Origin = Origin()
+    detectors: Detectors = Detectors()
+
+
+class Request(Struct, frozen=True):
+    input: Input = Input()
+    generation: Generation = Generation()
+    delivery: Delivery = Delivery()
+    envelope: Envelope = field(default_factory=Envelope)
+
+    def with_generation(self, **changes: Any) -> "Request":
+        return replace(self, generation=replace(self.generation, **changes))
+
+    def with_delivery(self, **changes: Any) -> "Request":
+        return replace(self, delivery=replace(self.delivery, **changes))
+
+    def with_envelope(self, **changes: Any) -> "Request":
+        return replace(self, envelope=replace(self.envelope, **changes))
 
     @property
     def choices(self) -> int:
-        return self.n * (len(self.prompts) or 1)
+        return self.generation.n * (len(self.input.prompts) or 1)
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:
-        if self.tool_choice is ToolChoice.NONE:
+        if self.generation.tool_choice is ToolChoice.NONE:
             return ()
-        allowed = self.allowed_tools
-        return tuple(tool for tool in self.tools if allowed is None or tool.name in allowed)
+        allowed = self.generation.allowed_tools
+        return tuple(tool for tool in self.input.tools if allowed is None or tool.name in allowed)
 
     @property
     def offered_tools(self) -> tuple[Tool, ...]:
         """Those that the model is shown. One that it may never call would only tempt it."""
-        return self.callable_tools if self.tool_choice is ToolChoice.AUTO else self.tools
+        is_free = self.generation.tool_choice is ToolChoice.AUTO
+        return self.callable_tools if is_free else self.input.tools
 
     @property
     def text_stops(self) -> tuple[str, ...]:
         """The stops that apply: none to a chat's JSON answer, which they could only break."""
-        return () if self.answers_in_json else self.stop
+        return () if self.answers_in_json else self.generation.stop
 
     @property
     def answers_in_json(self) -> bool:
-        return bool(self.messages and self.constraint and self.constraint.kind == "json")
+        constraint = self.generation.constraint
+        return bool(self.input.messages and constraint and constraint.kind == "json")
+
+
+class Control:
+    """What later stages tell a model while it is replying. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._dropped: set[int] = set()
+
+    def drop(self, choice: int) -> None:
+        """Nobody wants any more of this choice, though the others go on."""
+        self._dropped.add(choice)
+
+    def is_dropped(self, choice: int) -> bool:
+        return choice in self._dropped

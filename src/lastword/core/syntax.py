@@ -1,12 +1,16 @@
 """How a model marks its reasoning and writes its calls. One record drives reader and grammar."""
 
 import json
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from enum import Enum, auto
 from typing import Any
 
 from lastword.core.request import ToolCall
+
+MARKER = re.compile(r"</?[\w|｜▁]+>|\[/?[A-Z_]+\]")
+"""Markup that a tokenizer may have a token of its own for."""
 
 
 class Body(Enum):
@@ -49,20 +53,17 @@ class CallSyntax:
 
     @property
     def literals(self) -> tuple[str, ...]:
-        body = self.body
-        tags = (
-            (body.before_key, body.before_value, body.after_value) if isinstance(body, Tags) else ()
-        )
+        tags = astuple(self.body) if isinstance(self.body, Tags) else ()
         around = (self.before_name, self.after_name, self.after_arguments)
         return (self.opener, self.head, *around, *tags, self.between, self.closer)
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         written = (
-            self.before_name + call.name + self.after_name + self._arguments(call) for call in calls
+            f"{self.before_name}{call.name}{self.after_name}"
+            f"{self._arguments(call)}{self.after_arguments}"
+            for call in calls
         )
-        return (
-            self.start + self.between.join(c + self.after_arguments for c in written) + self.closer
-        )
+        return self.start + self.between.join(written) + self.closer
 
     def _arguments(self, call: ToolCall) -> str:
         if not isinstance(tags := self.body, Tags) or (arguments := call.parsed()) is None:
@@ -98,3 +99,10 @@ class Format:
     name: str
     reasoning: ReasoningSyntax | None
     calls: CallSyntax | None
+
+    @property
+    def markers(self) -> set[str]:
+        literals = list(self.calls.literals) if self.calls else []
+        if self.reasoning:
+            literals += [self.reasoning.opener, self.reasoning.closer]
+        return {marker for literal in literals for marker in MARKER.findall(literal)}

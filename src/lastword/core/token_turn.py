@@ -4,10 +4,10 @@ import codecs
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from lastword.core.errors import RequestError
 from lastword.core.events import Cause, Ending, Event, Logprobs, Token, TokenLogprob
+from lastword.core.markup import Markup
 from lastword.core.request import Request
-from lastword.core.splitter import Markup, Phase
+from lastword.core.states import InCall, InReasoning
 from lastword.core.turn import Turn
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -22,6 +22,8 @@ class Vocabulary:
     """Tokens that give no text."""
     markers: Mapping[int, str] = field(default_factory=dict)
     """Tokens that are markers of the model's format."""
+    adds_space: bool = False
+    """The tokenizer starts every text with a space of its own."""
 
 
 class TokenTurn:
@@ -31,78 +33,96 @@ class TokenTurn:
         self,
         choice: int,
         request: Request,
-        layout: Markup,
+        markup: Markup,
         vocabulary: Vocabulary,
         room: int,
         out: list[Event],
     ) -> None:
         """`room` is how many tokens the context has left."""
-        self.turn = Turn(choice, request, layout, out)
+        generation, given = request.generation, request.input
+        self.turn = Turn(choice, request, markup, out)
         self.count = 0
         self.reasoning_count = 0
-        self._request = request
-        self._vocabulary = vocabulary
-        self._markers = layout.token_markers
-        self._stop_tokens = frozenset(() if request.answers_in_json else request.stop_token_ids)
-        self._out = out
-        self._leading_space = layout.leading_space
-        self._utf8 = Utf8Decoder("replace")
-        if request.max_tokens is not None and request.max_tokens <= room:
-            self.limit, self._limit_cause = request.max_tokens, Cause.MAX_TOKENS
+        if generation.max_tokens is not None and generation.max_tokens <= room:
+            self.limit, self._limit_cause = generation.max_tokens, Cause.MAX_TOKENS
         else:
             self.limit, self._limit_cause = room, Cause.CONTEXT_FULL
+        self._request = request
+        self._vocabulary = vocabulary
+        self._markers = markup.token_markers
+        self._stop_tokens = frozenset(() if request.answers_in_json else generation.stop_token_ids)
+        self._out = out
+        starts_free_text = bool(given.messages) and not (given.prefill or generation.constraint)
+        self._drops_space = vocabulary.adds_space and starts_free_text
+        self._utf8 = Utf8Decoder("replace")
 
-    @property
-    def phase(self) -> Phase:
-        return self.turn.splitter.phase if self.turn.splitter else Phase.ANSWER
-
-    def push(self, token: int, entry: TokenLogprob | None = None, overlap: int = 0) -> None:
+    def push(
+        self,
+        token: int,
+        entry: TokenLogprob | None = None,
+        *,
+        overlap: int = 0,
+        from_grammar: bool = False,
+    ) -> None:
         """Take the next token. Call `check_limit` once any other reason to end has had its say.
 
         `overlap` is how many of its first bytes the prompt already holds.
         """
-        turn, request, vocabulary = self.turn, self._request, self._vocabulary
+        turn, generation, vocabulary = self.turn, self._request.generation, self._vocabulary
         self.count += 1
-        turn.armed = self.count > request.min_tokens
-        if request.token_ids:
+        if self._request.delivery.token_ids:
             self._out.append(Token(turn.choice, token))
-        if entry and request.echo:  # Scoring clients count on an entry for every token.
+        if entry and generation.echo:  # Scoring clients count on an entry for every token.
             self._out.append(Logprobs(turn.choice, (entry,)))
             entry = None
-        if token in vocabulary.eos and not request.ignore_eos:
-            self.end(Cause.END_OF_TURN)
+        if token in vocabulary.eos and not generation.ignore_eos:
+            self.end(Ending(Cause.END_OF_TURN))
             return
-        was_reasoning = self.phase is Phase.REASONING
+        was_reasoning = isinstance(turn.state, InReasoning)
         piece = vocabulary.pieces[token][overlap:]
-        if vocabulary.markers.get(token) in self._markers:
-            turn.write(self._utf8.decode(b"", final=True))
-            self._write(piece, entry, marker=True)
-        elif token not in vocabulary.special:
-            self._write(piece, entry)
-        elif not was_reasoning and any(piece.decode() in stop for stop in request.text_stops):
-            self._write(piece, entry)  # A stop can only see it as text.
-        if was_reasoning or self.phase is Phase.REASONING:
+        is_marker = vocabulary.markers.get(token) in self._markers
+        if is_marker:
+            self._flush_bytes()
+        is_text = token not in vocabulary.special or (
+            not was_reasoning and self._is_in_a_stop(piece)
+        )
+        if is_marker or is_text:
+            text = self._decode(piece, entry)
+            turn.write(
+                text, token=is_marker, from_grammar=from_grammar, stops_count=self._stops_count
+            )
+        if was_reasoning or isinstance(turn.state, InReasoning):
             self.reasoning_count = self.count
-        if token in self._stop_tokens and self.phase is not Phase.CALL:
-            self.end(Cause.STOP_TOKEN, token)
-
-    def _write(self, piece: bytes, entry: TokenLogprob | None, *, marker: bool = False) -> None:
-        turn = self.turn
-        text = self._utf8.decode(piece.removeprefix(b" ") if self._leading_space else piece)
-        self._leading_space = False
-        if entry and turn.alignment:
-            unfinished = bool(
-                self._utf8.getstate()[0]
-            )  # Then it has a share in the next character.
-            turn.alignment.note(entry, turn.written, turn.written + len(text) + unfinished)
-        turn.write(text, token=marker)
+        if token in self._stop_tokens and not isinstance(turn.state, InCall):
+            self.end(Ending(Cause.STOP_TOKEN, token))
 
     def check_limit(self) -> None:
         if self.count >= self.limit:
-            self.end(self._limit_cause)
+            self.end(Ending(self._limit_cause))
 
-    def end(
-        self, cause: Cause, matched: str | int | None = None, error: RequestError | None = None
-    ) -> None:
-        self.turn.write(self._utf8.decode(b"", final=True))
-        self.turn.end(Ending(cause, matched), error, empty=not self.count)
+    def end(self, ending: Ending) -> None:
+        self._flush_bytes()
+        self.turn.end(ending, has_tokens=self.count > 0)
+
+    @property
+    def _stops_count(self) -> bool:
+        return self.count > self._request.generation.min_tokens
+
+    def _is_in_a_stop(self, spelling: bytes) -> bool:
+        """A special token gives no text, unless a stop needs to see its spelling."""
+        return any(spelling.decode() in stop for stop in self._request.text_stops)
+
+    def _decode(self, piece: bytes, entry: TokenLogprob | None) -> str:
+        """The characters that a token completes. Its entry is noted against their positions."""
+        text = self._utf8.decode(piece.removeprefix(b" ") if self._drops_space else piece)
+        self._drops_space = False
+        if entry and (alignment := self.turn.alignment):
+            undecoded, _ = self._utf8.getstate()
+            # A token that ends within a character also has a share in that character.
+            length = len(text) + 1 if undecoded else len(text)
+            alignment.note(entry, self.turn.written, self.turn.written + length)
+        return text
+
+    def _flush_bytes(self) -> None:
+        """An unfinished character becomes U+FFFD."""
+        self.turn.write(self._utf8.decode(b"", final=True), stops_count=self._stops_count)

@@ -1,4 +1,14 @@
-"""One choice, from raw text to events, with the cause of its ending recorded where it happens."""
+"""One choice, from raw text to events, with the cause of its ending recorded where it happens.
+
+Raw text goes through the splitter, and only the answer then goes through the stop gate:
+
+    write ─ splitter ─┬─ reasoning ─────────────── Reasoning
+                      ├─ calls ─────────────────── CallStart, CallArguments
+                      └─ answer ─ stop gate ────── Text
+
+A turn gives exactly one `End`, as its last event. Closing it flushes what the splitter and the gate
+still hold, and a stop that is found in that text outranks the cause that the turn was closed with.
+"""
 
 import secrets
 from itertools import groupby
@@ -6,7 +16,6 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from lastword.core.alignment import Alignment
-from lastword.core.calls import Span, SpanKind
 from lastword.core.errors import RequestError
 from lastword.core.events import (
     CallArguments,
@@ -17,137 +26,167 @@ from lastword.core.events import (
     End,
     Ending,
     Event,
+    Failure,
     Logprobs,
     Reasoning,
     Refusal,
     Text,
     TokenLogprob,
 )
+from lastword.core.markup import Markup
 from lastword.core.request import Request
-from lastword.core.splitter import Markup, Splitter
+from lastword.core.spans import Span, SpanKind
+from lastword.core.splitter import Splitter
+from lastword.core.states import CutBeforeName, InAnswer, Malformed, State
 from lastword.core.stops import StopGate
+
+_ALWAYS_ANSWER = InAnswer()
 
 
 def new_call_id() -> str:
     return f"call_{secrets.token_hex(12)}"
 
 
-def _joined(pieces: list[Span]) -> list[Span]:
-    """Arguments are read in small pieces; neighbours leave as one."""
-    if len(pieces) < 2:
-        return pieces
-    joined: list[Span] = []
-    for kind, group in groupby(pieces, lambda piece: piece.kind):
-        run = list(group)
-        if kind is SpanKind.ARGUMENTS:
-            run = [Span(kind, "".join(piece.text for piece in run), run[0].start)]
-        joined += run
-    return joined
-
-
 class Turn:
     """Appends its events to `out`. Once it has ended, it ignores whatever it is given."""
 
-    def __init__(self, choice: int, request: Request, layout: Markup, out: list[Event]) -> None:
+    def __init__(self, choice: int, request: Request, markup: Markup, out: list[Event]) -> None:
+        generation, stops = request.generation, request.text_stops
         self.choice = choice
         self.ended = False
-        self.armed = True
-        """Whether a stop that is completed now counts."""
         self.written = 0
         """Characters of raw text so far."""
-        self.unenforced: tuple[str, ...] = ()
-        self.splitter = Splitter(layout) if layout.reasoning or layout.calls else None
-        self.alignment = Alignment() if request.logprobs is not None else None
+        self.alignment = Alignment() if generation.logprobs is not None else None
+        self._splitter = Splitter(markup) if markup.reasoning or markup.calls else None
+        self._gate = StopGate(stops, include_stop=generation.include_stop) if stops else None
         self._out = out
-        self._shows_reasoning = request.show_reasoning
-        stops = request.text_stops
-        self._gate = StopGate(stops, include_stop=request.include_stop) if stops else None
+        self._shows_reasoning = generation.show_reasoning
+        self._stops_count = True
+        self._unenforced: tuple[str, ...] = ()
         self._calls = 0
-        self._answered = self._reasoned = False
-
-    def write(self, text: str, *, token: bool = False) -> None:
-        """Take raw text. `token` says that it is one marker token."""
-        if self.ended or not text:
-            return
-        start, self.written = self.written, self.written + len(text)
-        if self.splitter is None:
-            self._answer(text, start)
-        else:
-            self._route(self.splitter.push(text, token=token))
-        if self._stopped or (self.splitter and self.splitter.broken):
-            self.end(Ending(Cause.STOP_SEQUENCE))
-
-    def relay(self, event: Content) -> None:
-        """Take an event that needs no splitting and that stops do not apply to."""
-        if isinstance(event, CallStart):
-            self._flush_gate()
-            if self._stopped:
-                self.end(Ending(Cause.STOP_SEQUENCE))
-        if self.ended:
-            return
-        if isinstance(event, CallStart | CallArguments):
-            self._calls += isinstance(event, CallStart)
-            event = replace(event, index=self._calls - 1)
-        self._reasoned |= isinstance(event, Reasoning)
-        self._answered |= isinstance(event, Text | Refusal)
-        self._out.append(event)
-
-    def end(
-        self, ending: Ending, error: RequestError | None = None, *, empty: bool = False
-    ) -> None:
-        """Close the turn. `empty` says that it has no tokens at all."""
-        if self.ended:
-            return
-        splitter = self.splitter
-        if splitter:
-            by_model = ending.cause in (Cause.END_OF_TURN, Cause.STOP_TOKEN)
-            self._route(splitter.close(cut=not by_model))
-        self._flush_gate()
-        if self._gate and self._gate.matched is not None:
-            ending, error = Ending(Cause.STOP_SEQUENCE, self._gate.matched), None
-        elif splitter and splitter.broken and not error:
-            ending = Ending(Cause.ERROR)
-            error = RequestError("the model wrote a malformed tool call", status=502)
-        closed = splitter.reasoning_closed if splitter else None
-        if closed is None and self._reasoned:
-            closed = bool(self._answered or self._calls or ending.cause is Cause.STOP_SEQUENCE)
-        ending = replace(
-            ending,
-            reasoning_closed=closed,
-            empty_because=None if empty else self._why_empty(ending.cause, closed),
-            unenforced=ending.unenforced or self.unenforced,
-        )
-        self.ended = True
-        self._out.append(End(self.choice, ending, error))
+        self._has_answer = False
+        self._has_relayed_reasoning = False
 
     @property
-    def _stopped(self) -> bool:
-        return self._gate is not None and self._gate.matched is not None
+    def state(self) -> State:
+        return self._splitter.state if self._splitter else _ALWAYS_ANSWER
 
-    def _why_empty(self, cause: Cause, closed: bool | None) -> EmptyBecause | None:
-        if self._answered or self._calls or not (cause.finished or cause.at_limit):
+    @property
+    def calls(self) -> int:
+        """How many have been announced."""
+        return self._calls
+
+    def text_since(self, position: int) -> str:
+        """The raw text from a position that a state gave."""
+        assert self._splitter
+        return self._splitter.text_since(position)
+
+    def note_unenforced(self, keywords: tuple[str, ...]) -> None:
+        """The schema keywords that no grammar holds this turn to, for its ending."""
+        self._unenforced = keywords
+
+    def write(
+        self,
+        text: str,
+        *,
+        token: bool = False,
+        from_grammar: bool = False,
+        stops_count: bool = True,
+    ) -> None:
+        """Take raw text. `token` and `from_grammar` are the splitter's.
+
+        Unless `stops_count`, as within `min_tokens`, a stop that this text completes is plain text.
+        """
+        if self.ended or not text:
+            return
+        start = self.written
+        self.written += len(text)
+        self._stops_count = stops_count
+        if self._splitter is None:
+            self._answer(text, start)
+        else:
+            self._route(self._splitter.push(text, token=token, from_grammar=from_grammar))
+        if stop := self._stop_ending():
+            self.end(stop)
+        elif self._splitter and isinstance(self._splitter.state, Malformed):
+            self.end(_malformed_call())
+
+    def relay(self, event: Content) -> None:
+        """Take an upstream's event that needs no splitting, and that stops do not apply to."""
+        if isinstance(event, CallStart):
+            self._flush_gate()
+            if stop := self._stop_ending():
+                self.end(stop)
+        if self.ended:
+            return
+        if isinstance(event, CallStart):
+            self._calls += 1
+        if isinstance(event, CallStart | CallArguments):
+            event = replace(event, index=self._calls - 1)
+        elif isinstance(event, Reasoning):
+            self._has_relayed_reasoning = True
+        elif isinstance(event, Text | Refusal):
+            self._has_answer = True
+        self._out.append(event)
+
+    def end(self, ending: Ending, *, has_tokens: bool = True) -> None:
+        if self.ended:
+            return
+        if self._splitter:
+            by_model = ending.cause in (Cause.END_OF_TURN, Cause.STOP_TOKEN)
+            self._route(self._splitter.close(cut=not by_model))
+        self._flush_gate()
+        if stop := self._stop_ending():
+            ending = stop
+        elif isinstance(self.state, Malformed) and not isinstance(ending, Failure):
+            ending = _malformed_call()
+        closed = self._reasoning_closed(ending.cause)
+        why_empty = self._why_empty(ending.cause, closed) if has_tokens else None
+        unenforced = ending.unenforced or self._unenforced
+        ending = replace(
+            ending, reasoning_closed=closed, empty_because=why_empty, unenforced=unenforced
+        )
+        self.ended = True
+        self._out.append(End(self.choice, ending))
+
+    def _stop_ending(self) -> Ending | None:
+        if self._gate is None or self._gate.matched is None:
+            return None
+        return Ending(Cause.STOP_SEQUENCE, self._gate.matched)
+
+    def _reasoning_closed(self, cause: Cause) -> bool | None:
+        if self._splitter and self._splitter.reasoning_closed is not None:
+            return self._splitter.reasoning_closed
+        if not self._has_relayed_reasoning:
+            return None
+        # An upstream that splits reasoning itself shows no closer, so only what follows can tell.
+        return self._has_answer or self._calls > 0 or cause is Cause.STOP_SEQUENCE
+
+    def _why_empty(self, cause: Cause, reasoning_closed: bool | None) -> EmptyBecause | None:
+        if self._has_answer or self._calls or not (cause.finished or cause.at_limit):
             return None
         if cause is Cause.STOP_SEQUENCE:
             return EmptyBecause.STOP_AT_ANSWER_START
-        if self.splitter and self.splitter.cut_before_name:
+        if isinstance(self.state, CutBeforeName):
             return EmptyBecause.CALL_CUT_BEFORE_NAME
-        if closed is not None and cause.at_limit:
+        if reasoning_closed is not None and cause.at_limit:
             return EmptyBecause.REASONING_HIT_LIMIT
-        if closed is False:
+        if reasoning_closed is False:
             return EmptyBecause.REASONING_NEVER_CLOSED
         return EmptyBecause.CONTROL_TOKENS_ONLY
 
-    def _route(self, pieces: list[Span]) -> None:
-        for kind, text, start in _joined(pieces):
+    def _route(self, spans: list[Span]) -> None:
+        for kind, text, start in _with_arguments_joined(spans):
             if kind is SpanKind.NAME:
                 self._flush_gate()  # A stop cannot reach across a call.
-            if self._stopped:
+            if self._stop_ending():
                 return
             if kind is SpanKind.ANSWER:
                 self._answer(text, start)
                 continue
-            if self.alignment and (self._shows_reasoning or kind is not SpanKind.REASONING):
-                self._logprobs(self.alignment.shown(start, start + len(text)))
+            is_shown = self._shows_reasoning or kind is not SpanKind.REASONING
+            if self.alignment and is_shown:
+                self._send_logprobs(self.alignment.shown(start, start + len(text)))
             if kind is SpanKind.REASONING:
                 self._out.append(Reasoning(self.choice, text))
             elif kind is SpanKind.NAME:
@@ -159,19 +198,36 @@ class Turn:
     def _answer(self, text: str, start: int) -> None:
         if self.alignment:
             self.alignment.gated(start, len(text))
-        self._show(self._gate.push(text, armed=self.armed) if self._gate else text)
+        self._send_text(self._gate.push(text, armed=self._stops_count) if self._gate else text)
 
     def _flush_gate(self) -> None:
         if self._gate:
-            self._show(self._gate.flush())
+            self._send_text(self._gate.flush())
 
-    def _show(self, text: str) -> None:
+    def _send_text(self, text: str) -> None:
         if text:
             if self.alignment:
-                self._logprobs(self.alignment.released(len(text)))
-            self._answered = True
+                self._send_logprobs(self.alignment.released(len(text)))
+            self._has_answer = True
             self._out.append(Text(self.choice, text))
 
-    def _logprobs(self, entries: list[TokenLogprob]) -> None:
+    def _send_logprobs(self, entries: list[TokenLogprob]) -> None:
         if entries:
             self._out.append(Logprobs(self.choice, tuple(entries)))
+
+
+def _malformed_call() -> Failure:
+    return Failure.of(RequestError("the model wrote a malformed tool call", status=502))
+
+
+def _with_arguments_joined(spans: list[Span]) -> list[Span]:
+    """Arguments are read in small pieces. Neighbours leave as one event."""
+    if len(spans) < 2:
+        return spans
+    joined: list[Span] = []
+    for kind, group in groupby(spans, lambda span: span.kind):
+        run = list(group)
+        if kind is SpanKind.ARGUMENTS:
+            run = [Span(kind, "".join(span.text for span in run), run[0].start)]
+        joined += run
+    return joined

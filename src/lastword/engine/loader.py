@@ -9,7 +9,7 @@ import tokenizers
 from lastword.checkpoints import open_checkpoint
 from lastword.checkpoints.checkpoint import Checkpoint
 from lastword.core.errors import ModelError
-from lastword.core.limits import Limits
+from lastword.core.limits import RequestLimits
 from lastword.engine.local_model import LocalModel
 from lastword.engine.loop import Engine
 from lastword.engine.sampling import defaults_from
@@ -21,10 +21,10 @@ from lastword.runners.selection import choose_runner
 from lastword.settings import EngineSettings
 
 
-def load(source: str, settings: EngineSettings, limits: Limits) -> LocalModel:
+def load(source: str, settings: EngineSettings, limits: RequestLimits) -> LocalModel:
     checkpoint = open_checkpoint(source)
-    plan = choose_runner(checkpoint, settings)
-    size = plan.vocabulary_size
+    prepared = choose_runner(checkpoint, settings)
+    size = prepared.vocabulary_size
     tokenizer = load_tokenizer(checkpoint, size)
     conversations = _conversations(checkpoint, tokenizer, settings)
     generation = checkpoint.settings("generation_config.json")
@@ -33,7 +33,7 @@ def load(source: str, settings: EngineSettings, limits: Limits) -> LocalModel:
         eos.update([listed] if isinstance(listed, int) else listed or ())
     eos = {token for token in eos if 0 <= token < size}
     defaults = defaults_from(generation)
-    engine = Engine(plan.start(), settings)
+    engine = Engine(prepared.start(), settings)
     capacity = settings.max_batch + limits.waiting_requests
     template = conversations and (conversations.template.source, conversations.format)
     facts = (
@@ -41,7 +41,7 @@ def load(source: str, settings: EngineSettings, limits: Limits) -> LocalModel:
         checkpoint.config,
         generation,
         template,
-        plan.name,
+        prepared.name,
         settings.describe_schemas,
         engine.capacity.context,
     )

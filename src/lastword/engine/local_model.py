@@ -1,20 +1,19 @@
-"""A model that runs here, as a backend: requests in, events out."""
+"""A model that runs in this process: requests in, events out."""
 
 import asyncio
-import contextlib
 import secrets
-from collections.abc import Callable, Set
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping, Sequence, Set
+from functools import cached_property
 
 from msgspec.structs import replace
 
-from lastword.backends.model import Stream, putter
+from lastword.backends.model import EngineLoad, Model, Stream, Tokenizing
+from lastword.backends.streams import putter
 from lastword.backends.validation import validated
 from lastword.core.errors import RequestError
 from lastword.core.events import End, Event
-from lastword.core.request import Origin, Prompt, Request, Sampling
-from lastword.core.splitter import Markup
-from lastword.core.syntax import Format
+from lastword.core.markup import Markup
+from lastword.core.request import Control, Prompt, Request, Sampling
 from lastword.core.token_turn import Vocabulary
 from lastword.engine.grammar.compiler import Grammars
 from lastword.engine.healing import PrefixIndex
@@ -23,12 +22,12 @@ from lastword.engine.loop import Engine
 from lastword.engine.sampling import with_defaults
 from lastword.engine.tokenizer import Tokenizer, too_long
 from lastword.formats.conversation import Conversations
-from lastword.formats.probes import markers_of
+
+_LONGEST_COUNTED = 1 << 20
+"""Tokens that can be counted or listed, though they would not fit the context."""
 
 
-class LocalModel:
-    """Implements `Backend`."""
-
+class LocalModel(Model):
     def __init__(
         self,
         engine: Engine,
@@ -43,129 +42,156 @@ class LocalModel:
 
         `identity` is the same for two models only if they would reply the same.
         """
-        self.identity = identity
         self.engine = engine
         self.tokenizer = tokenizer
         self.conversations = conversations
         self.context = engine.capacity.context
-        spellings = markers_of(conversations.format) if conversations else set()
-        markers = {tokenizer.added[s]: s for s in spellings if s in tokenizer.added}
-        self.vocabulary = Vocabulary(tokenizer.pieces, eos, tokenizer.special | eos, markers)
+        spellings = conversations.format.markers if conversations else set()
+        markers = {tokenizer.added[each]: each for each in spellings & tokenizer.added.keys()}
+        self.vocabulary = Vocabulary(
+            tokenizer.pieces, eos, tokenizer.special | eos, markers, tokenizer.adds_space
+        )
         syntax = conversations.format.calls if conversations else None
-        self.grammars = Grammars(tokenizer, self.vocabulary, syntax)
+        self._grammars = Grammars(tokenizer, self.vocabulary, syntax)
+        self._identity = identity
         self._defaults = defaults
         self._capacity = capacity
-        self._in_flight: set[object] = set()
+        self._in_flight = 0
 
     @property
     def ready(self) -> bool:
         return self.engine.alive
 
+    @property
+    def tokenizing(self) -> Tokenizing:
+        return self
+
+    @property
+    def tokenizer_info(self) -> Mapping[str, str | None]:
+        template = self.conversations.template.source if self.conversations else None
+        return {**self.tokenizer.named, "chat_template": template}
+
     @cached_property
-    def prefixes(self) -> PrefixIndex:
+    def _prefixes(self) -> PrefixIndex:
         return PrefixIndex(self.vocabulary)
 
     def warm_up(self) -> None:
         """Build the token tables now. That holds the GIL, so later it would stall every stream."""
-        _ = self.grammars.lexicon(), self.prefixes
+        _ = self._grammars.llg_tokenizer(), self._prefixes
+
+    def engine_load(self) -> EngineLoad:
+        return EngineLoad(self.engine.requests(), self.engine.scheduler.pool.counts())
 
     async def close(self) -> None:
         await asyncio.to_thread(self.engine.close)
 
-    def generate(self, request: Request) -> Stream:
-        return validated(request, self._generate(request))
-
-    async def _generate(self, request: Request) -> Stream:
-        if len(self._in_flight) >= self._capacity:
-            message = f"too many requests are waiting; the limit is {self._capacity} in all"
-            raise RequestError(message, status=429, retry_after="1")
-        batches: asyncio.Queue[list[Event]] = asyncio.Queue()
-        self._in_flight.add(batches)
-        try:
-            job = await asyncio.to_thread(self._prepare, request, putter(batches))
-            with contextlib.ExitStack() as stack:
-                stack.callback(self.engine.cancel, job)
-                first: list[Event] = [job.usage]
-                self.engine.submit(job)
-                yield first
-                remaining = job.choices
-                while remaining:
-                    batch = await batches.get()
-                    ends = [event for event in batch if isinstance(event, End)]
-                    remaining = 0 if any(end.error for end in ends) else remaining - len(ends)
-                    yield batch
-        finally:
-            self._in_flight.discard(batches)
-
     def fingerprint(self, request: Request) -> object:
-        delivery = dict.fromkeys(("stream", "final_usage", "running_usage"), False)
-        tools = tuple(replace(tool, declared=tool.declaration()) for tool in request.tools)
-        return self.identity, replace(
-            request, id="", created=0, origin=Origin(), tools=tools, **delivery
-        )
+        # A tool gives the same prompt whichever protocol declared it.
+        tools = tuple(replace(tool, declared=tool.declaration()) for tool in request.input.tools)
+        return self._identity, replace(request.input, tools=tools), request.generation
 
     async def count_tokens(self, request: Request) -> int:
         return len((await self.tokenize(request))[0])
 
     async def tokenize(self, request: Request) -> list[list[int]]:
-        """Each prompt's ids, also where they would not fit the context."""
-        prompts, _ = await asyncio.to_thread(self._prompts, request, max(8 * self.context, 1 << 20))
+        limit = max(8 * self.engine.capacity.context, _LONGEST_COUNTED)
+        prompts, _ = await asyncio.to_thread(self._prompts, request, limit)
         return prompts
 
-    def _prepare(self, request: Request, deliver: Callable[[list[Event]], None]) -> Job:
-        for name in request.foreign:
-            raise RequestError(f"{name} is not supported for a model that runs here", name)
-        continues_text = request.prefill and bool(request.messages[-1].text)
-        if continues_text and (request.constraint or request.tool_choice.forced):
-            raise RequestError(
-                "a message cannot be continued under a grammar or a forced call", "messages"
-            )
-        self.tokenizer.check(request.stop_token_ids, "stop_token_ids")
-        self.tokenizer.check(request.sampling.logit_bias or (), "logit_bias")
-        prompts, layout = self._prompts(request, self.context)
+    def detokenize(self, tokens: Sequence[int], param: str) -> str:
+        self.tokenizer.check(tokens, param)
+        return self.tokenizer.decode(tokens)
+
+    def generate(self, request: Request, control: Control) -> Stream:
+        return validated(request, self._generate(request, control))
+
+    async def _generate(self, request: Request, control: Control) -> Stream:
+        if self._in_flight >= self._capacity:
+            message = f"too many requests are waiting; the limit is {self._capacity} in all"
+            raise RequestError(message, status=429, retry_after="1")
+        batches: asyncio.Queue[list[Event]] = asyncio.Queue()
+        job = None
+        self._in_flight += 1
+        try:
+            job = await asyncio.to_thread(self._prepare, request, control, putter(batches))
+            accepted: list[Event] = [job.usage]
+            self.engine.submit(job)
+            yield accepted
+            unended = job.choices
+            while unended:
+                batch = await batches.get()
+                ends = [event for event in batch if isinstance(event, End)]
+                unended = 0 if any(end.error for end in ends) else unended - len(ends)
+                yield batch
+        finally:
+            self._in_flight -= 1
+            if job:
+                self.engine.cancel(job)
+
+    def _prepare(
+        self, request: Request, control: Control, deliver: Callable[[list[Event]], None]
+    ) -> Job:
+        """All the work before the first step. It runs in a worker thread."""
+        self._check(request)
+        prompts, markup = self._prompts(request, self.engine.capacity.context)
         if not all(prompts):
             raise RequestError("the prompt is empty", "prompt")
-        sampling = with_defaults(request.sampling, self._defaults)
+        sampling = with_defaults(request.generation.sampling, self._defaults)
         if sampling.seed is None:
             sampling = replace(sampling, seed=secrets.randbits(64))
-        rules = self.grammars.rules(request, layout)
-        echoed = request.prompts if request.echo else ()
-        echoes = [p if isinstance(p, str) else self.tokenizer.decode(p) for p in echoed]
-        prefixes = self.prefixes if continues_text else None
+        echoed = request.input.prompts if request.generation.echo else ()
         return Job(
-            request, prompts, echoes, sampling, layout, self.vocabulary, rules, prefixes, deliver
+            request=request,
+            prompts=prompts,
+            sampling=sampling,
+            vocabulary=self.vocabulary,
+            deliver=deliver,
+            control=control,
+            markup=markup,
+            rules=self._grammars.rules(request, markup),
+            echoes=[p if isinstance(p, str) else self.tokenizer.decode(p) for p in echoed],
+            prefixes=self._prefixes if request.input.continued_text else None,
         )
 
+    def _check(self, request: Request) -> None:
+        generation = request.generation
+        if generation.foreign:
+            name = generation.foreign[0]
+            raise RequestError(f"{name} is not supported for a model that runs here", name)
+        if request.input.continued_text and (
+            generation.constraint or generation.tool_choice.forced
+        ):
+            message = "a message cannot be continued under a grammar or a forced call"
+            raise RequestError(message, "messages")
+        self.tokenizer.check(generation.stop_token_ids, "stop_token_ids")
+        self.tokenizer.check(generation.sampling.logit_bias or (), "logit_bias")
+
     def _prompts(self, request: Request, limit: int) -> tuple[list[list[int]], Markup]:
-        if request.prompts:
-            return list(map(partial(self._raw_prompt, request, limit), request.prompts)), Markup()
+        if raw := request.input.prompts:
+            return [self._raw_prompt(request, prompt, limit) for prompt in raw], Markup()
         if not self.conversations:
             message = (
                 "this model has no chat template: give one with --chat-template,"
                 " or send a plain prompt (over HTTP, to /v1/completions)"
             )
             raise RequestError(message, "messages")
-        pieces, reasoning, starts_open = self.conversations.render(request)
-        tools = request.callable_tools
-        calls = self.conversations.format.calls if tools else None
-        active = markers_of(Format("", reasoning, calls))
-        layout = Markup(
-            reasoning=reasoning,
-            starts_open=starts_open,
-            calls=calls,
-            tools=tools,
-            parallel_calls=request.parallel_calls,
-            constrained=request.constraint is not None,
-            leading_space=self.tokenizer.adds_space and not (request.prefill or request.constraint),
-            token_markers=active & self.tokenizer.added.keys(),
+        rendered = self.conversations.render(request)
+        markup = Markup.of(
+            request,
+            self.conversations.format,
+            may_reason=rendered.may_reason,
+            starts_open=rendered.starts_open,
+            added_tokens=self.tokenizer.added,
         )
-        return [self.tokenizer.encode_prompt(pieces, limit)], layout
+        return [self.tokenizer.encode_prompt(rendered.pieces, limit)], markup
 
-    def _raw_prompt(self, request: Request, limit: int, prompt: Prompt) -> list[int]:
+    def _raw_prompt(self, request: Request, prompt: Prompt, limit: int) -> list[int]:
         if isinstance(prompt, str):
-            special = request.add_special_tokens
-            prompt = self.tokenizer.encode_prompt([prompt], limit, add_special_tokens=special)
+            special = request.input.add_special_tokens
+            tokens = self.tokenizer.encode_prompt([prompt], limit, add_special_tokens=special)
         elif len(prompt) > limit:
             raise too_long(len(prompt), limit)
-        self.tokenizer.check(prompt, "prompt")
-        return prompt
+        else:
+            tokens = list(prompt)
+        self.tokenizer.check(tokens, "prompt")
+        return tokens

@@ -1,4 +1,9 @@
-"""The engine's thread. A step is: schedule, run, record, deliver."""
+"""The engine's thread. A step is: schedule, run, record, deliver.
+
+Jobs come in through a queue, and events go out through each job's `deliver`. Everything else here
+belongs to the one thread. A failure ends as little as it can: one sequence if it came from that
+sequence's own logic, the running ones if it came from a step, and all only if the runner is lost.
+"""
 
 import queue
 import threading
@@ -9,7 +14,7 @@ from typing import Any
 
 from lastword import logs
 from lastword.core.errors import ModelError, RequestError
-from lastword.core.events import Cause, End, Ending
+from lastword.core.events import End, Failure
 from lastword.engine.drafts.threshold import DraftThreshold
 from lastword.engine.job import Job
 from lastword.engine.scheduler import Scheduled, Scheduler
@@ -25,19 +30,20 @@ class Engine:
         self.alive = True
         self.capacity = capacity = runner.capacity
         self._speculation = settings.speculation and capacity.paged
-        keep = settings.prefix_cache_tokens // capacity.block_size
+        cached_blocks = settings.prefix_cache_tokens // capacity.block_size
         pool = BlockPool(
             capacity.block_count,
             capacity.block_size,
-            capacity.block_count if capacity.reserved else keep,
+            capacity.block_count if capacity.reserved else cached_blocks,
             sharing=capacity.paged,
         )
         self.scheduler = Scheduler(pool, capacity, settings.max_batch, self._start, runner.release)
-        self._price = DraftThreshold()
+        self._draft_threshold = DraftThreshold()
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._open: set[Job] = set()
-        self._touched: dict[Job, None] = {}
+        self._with_news: dict[Job, None] = {}
+        """The jobs that this step has advanced, in order."""
         self._thread = threading.Thread(target=self._run, name="lastword-engine", daemon=True)
         self._thread.start()
 
@@ -70,14 +76,16 @@ class Engine:
             while self._receive():
                 self._step()
         except Exception:
-            logs.exception(why := "the engine failed")
+            why = "the engine failed"
+            logs.exception(why)
         with self._lock:
-            self.alive, unfinished = False, list(self._open)
-        error = RequestError(why, status=503)
+            self.alive = False
+            unfinished = list(self._open)
         for job in unfinished:
-            job.deliver([End(0, Ending(Cause.ERROR), error), job.usage])
+            job.deliver([End(0, Failure.of(RequestError(why, status=503))), job.usage])
 
     def _receive(self) -> bool:
+        """Take in new jobs, waiting for one if there is nothing to do. False means stop."""
         while self.scheduler.idle or not self._inbox.empty():
             job = self._inbox.get()
             if job is None:
@@ -93,41 +101,46 @@ class Engine:
 
     def _step(self) -> None:
         for sequence in self.scheduler.running:
-            if sequence.choice in sequence.job.request.dropped:
+            if sequence.job.control.is_dropped(sequence.choice):
                 self._advance(sequence, sequence.drop)
         self.scheduler.remove_finished()
-        if step := self.scheduler.schedule(self._price.value):
+        if step := self.scheduler.schedule(self._draft_threshold.value):
             self._forward(step)
         self.scheduler.remove_finished()
-        for job in self._touched:
+        for job in self._with_news:
             if job.ended == job.choices:
                 self.cancel(job)
             job.flush()
-        self._touched.clear()
+        self._with_news.clear()
 
     def _forward(self, step: list[Scheduled]) -> None:
         segments = [segment for _, segment in step]
-        firsts = accumulate((segment.wanted for segment in segments), initial=0)
-        placed = [(*pair, row) for pair, row in zip(step, firsts, strict=False)]
+        *first_rows, wanted = accumulate((segment.wanted for segment in segments), initial=0)
         began = time.perf_counter()
         try:
             logits = self.runner.forward(segments)
             logits.prefetch_draws(
-                draw for sequence, segment, row in placed for draw in sequence.draws(segment, row)
+                draw
+                for (sequence, segment), first_row in zip(step, first_rows, strict=True)
+                for draw in sequence.likely_draws(segment, first_row)
             )
         except ModelError:
             raise
         except Exception:
             logs.exception("a step failed")
-            self.scheduler.pool.forget()
-            for sequence in self.scheduler.running:
-                sequence.restart()
-                self._advance(sequence, sequence.fail, RequestError("the model failed", status=500))
+            self._fail_running()
             return
-        rows, wanted = sum(len(s.tokens) for s in segments), sum(s.wanted for s in segments)
-        self._price.record(time.perf_counter() - began, rows, len(step), has_prefill=wanted < rows)
-        for sequence, segment, row in placed:
-            self._advance(sequence, sequence.record, segment, logits, row)
+        seconds, rows = time.perf_counter() - began, sum(len(each.tokens) for each in segments)
+        self._draft_threshold.record(seconds, rows, len(step), has_prefill=wanted < rows)
+        for (sequence, segment), first_row in zip(step, first_rows, strict=True):
+            self._advance(sequence, sequence.record, segment, logits, first_row)
+
+    def _fail_running(self) -> None:
+        """The step had published blocks that it may not have written, so no cached one is trusted."""
+        self.scheduler.pool.forget()
+        for sequence in self.scheduler.running:
+            sequence.restart()
+            self._advance(sequence, sequence.fail, RequestError("the model failed", status=500))
 
     def _advance(self, sequence: Sequence, action: Callable[..., None], *arguments: Any) -> None:
         """Run something that may end a sequence. Its failure ends that sequence alone."""
@@ -138,5 +151,6 @@ class Engine:
         except Exception:
             logs.exception("a sequence failed")
             sequence.fail(RequestError("generation failed", status=500))
-        sequence.job.ended += sequence.ended
-        self._touched[sequence.job] = None
+        if sequence.ended:
+            sequence.job.ended += 1
+        self._with_news[sequence.job] = None

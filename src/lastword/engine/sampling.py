@@ -57,7 +57,8 @@ class Chooser:
         self._key += _POSITION_STRIDE
         if self._presence or self._frequency:
             self._counts[token] += 1
-            penalty = self._frequency + self._presence * (self._counts[token] == 1)
+            is_first = self._counts[token] == 1
+            penalty = self._frequency + self._presence if is_first else self._frequency
             self._added[token] = self._added.get(token, 0.0) - penalty
         if self._repetition != 1 and token not in self._seen:
             self._seen.add(token)

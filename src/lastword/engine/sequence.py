@@ -1,11 +1,22 @@
-"""One choice inside the engine: its tokens, its blocks, and how logits become its next tokens."""
+"""One choice inside the engine: its tokens, its blocks, and how logits become its next tokens.
+
+`tokens` is the prompt and then the reply so far. The first `computed` of them have their keys and
+values in the cache. Between steps at least one token is uncomputed, since the newest token has been
+drawn but not yet run. A token is added only once it is certain, so nothing is ever rolled back: a
+rejected draft token was only ever in a segment, and its keys and values are written over.
+
+Say `tokens` ends in A, and the drafts are B C. The segment is A B C, with logits for each. If the
+row of A draws B, then B is computed too and its row is read. If that row draws X, the sequence ends
+in A B X, with X uncomputed, and the row of C is never read.
+"""
 
 from collections.abc import Iterable
+from itertools import count
 
 from lastword.core.errors import RequestError
-from lastword.core.events import Cause, Logprobs, Text, TokenLogprob
+from lastword.core.events import Cause, Ending, Failure, Logprobs, Text, TokenLogprob
 from lastword.core.token_turn import TokenTurn
-from lastword.engine.drafts.prompt_lookup import PromptLookup, index_of
+from lastword.engine.drafts.prompt_lookup import PromptLookup
 from lastword.engine.grammar.guide import Guide
 from lastword.engine.healing import Healing
 from lastword.engine.job import Job
@@ -16,39 +27,36 @@ from lastword.runners.interface import Draw, Logits, Segment
 _MAX_REDRAWS = 64
 _MAX_FORCED = 64
 """Tokens taken at once without logits, so that a long constant holds up no other stream."""
+_IDS = count(1)
 
 
 class Sequence:
-    """`computed <= len(tokens)`: that many tokens have their keys and values in the cache."""
-
     def __init__(self, job: Job, choice: int, context: int, *, speculation: bool) -> None:
         request = job.request
-        which, member = divmod(choice, request.n)
-        self.job, self.choice = job, choice
-        self.tokens = list(job.prompts[which])
+        prompt_number, sample_number = divmod(choice, request.generation.n)
+        self.id = next(_IDS)
+        self.job = job
+        self.choice = choice
+        self.tokens = list(job.prompts[prompt_number])
         self.computed = 0
-        self.id = id(self)
-        self.table = BlockTable(request.caller)
-        self._counts_cached = member == 0
+        self.table = BlockTable(request.envelope.caller)
+
+        self._generation = request.generation
         room = context - len(self.tokens)
-        self._turn = TokenTurn(choice, request, job.layout, job.vocabulary, room, job.out)
-        self._chooser = Chooser(job.sampling, member, self.tokens)
-        self._guide = Guide(job.rules, self._turn) if job.rules else None
-        self._healing = None
-        is_forced = bool(self._guide and self._guide.forced)
-        if job.prefixes and not is_forced and (loose_end := job.prefixes.loose_end(self.tokens)):
-            self._healing = Healing(job.prefixes, loose_end)
-            del self.tokens[-len(loose_end) :]
-        self.prompt_length = len(self.tokens)
-        self._early_bans = {*request.stop_token_ids, *job.vocabulary.eos}
-        self._drafter = None
+        self._turn = TokenTurn(choice, request, job.markup, job.vocabulary, room, job.out)
+        self._chooser = Chooser(job.sampling, sample_number, self.tokens)
+        self._guide = Guide(job.rules, self._turn.turn) if job.rules else None
+        self._healing = self._start_healing()
+        self._prompt_length = len(self.tokens)
+        self._lookup = None
         if speculation:
-            if not job.index or job.index[0] != which:
-                job.index = which, index_of(self.tokens)
-            self._drafter = PromptLookup(self.tokens, job.index[1])
-        self._echo = job.echoes[which] if request.echo else None
+            self._lookup = PromptLookup(self.tokens, job.ngram_index(prompt_number, self.tokens))
+        # A prompt is counted once in the usage, however many choices share it.
+        self._reports_cached_tokens = sample_number == 0
+        self._end_tokens = {*request.generation.stop_token_ids, *job.vocabulary.eos}
+        self._echo = job.echoes[prompt_number] if request.generation.echo else None
         self._prompt_scores: list[TokenLogprob] | None = None
-        if request.echo and request.logprobs is not None:
+        if request.generation.echo and request.generation.logprobs is not None:
             self._prompt_scores = [TokenLogprob(job.vocabulary.pieces[self.tokens[0]], None)]
 
     @property
@@ -61,7 +69,7 @@ class Sequence:
 
     @property
     def is_past_prompt(self) -> bool:
-        return self.computed >= self.prompt_length
+        return self.computed >= self._prompt_length
 
     @property
     def is_scoring_prompt(self) -> bool:
@@ -70,79 +78,104 @@ class Sequence:
 
     def skip_to(self, position: int) -> None:
         """The cache already holds everything before a position."""
-        if self._counts_cached:
-            self.job.cached_tokens += max(0, min(position, self.prompt_length) - self.computed)
+        if self._reports_cached_tokens:
+            self.job.cached_tokens += max(0, min(position, self._prompt_length) - self.computed)
         self.computed = position
 
     def restart(self) -> None:
-        self.computed, self._counts_cached = 0, False
+        """The sequence has lost its keys and values, as by preemption. All else stays as it is."""
+        self.computed = 0
+        self._reports_cached_tokens = False
 
-    def drafts(self, least_chance: float, room: int) -> list[int]:
+    def drafts(self, threshold: float, room: int) -> list[int]:
         """Tokens to run after the last one, in the hope that they come next."""
         room = min(room, self._turn.limit - self._turn.count - 1)
         if self._guide and self._guide.forced:
             return list(self._guide.forced)[: max(room, 0)]
-        return self._drafter.draft(least_chance, room) if self._drafter else []
+        return self._lookup.draft(threshold, room) if self._lookup else []
 
     def start(self) -> None:
         """Do whatever needs no logits."""
         if not self.is_scoring_prompt:
             self._begin_reply()
 
-    def draws(self, segment: Segment, first_row: int) -> Iterable[Draw]:
-        """What `record` is likely to ask for."""
-        count = segment.start + len(segment.tokens) - len(self.tokens) + 1
+    def likely_draws(self, segment: Segment, first_row: int) -> Iterable[Draw]:
+        """What `record` is likely to ask for: a draw for the last real token, and for each draft."""
+        drawing_rows = segment.start + len(segment.tokens) - len(self.tokens) + 1
+        if drawing_rows <= 0:
+            return ()
         end = first_row + segment.wanted
-        return self._chooser.first_draws(range(end - count, end), self._bans()) if count > 0 else ()
+        return self._chooser.first_draws(range(end - drawing_rows, end), self._bans())
 
     def record(self, segment: Segment, logits: Logits, first_row: int) -> None:
-        """Take in a step's result: a token for each row, for as long as the guesses were right."""
+        """Take in a step's result: a token for each row, for as long as the drafts were right."""
         end = segment.start + len(segment.tokens)
-        first = end - segment.wanted
+        with_logits = range(end - segment.wanted, end)
         if self._prompt_scores is not None:
-            scores = self._prompt_scores
-            for position in range(max(first + 1, len(scores)), min(end + 1, self.prompt_length)):
-                scores.append(
-                    self._score(logits, first_row + position - 1 - first, self.tokens[position])
-                )
-            if end >= self.prompt_length:
-                self._begin_reply()
+            self._score_prompt(self._prompt_scores, with_logits, logits, first_row)
         self.computed = min(end, len(self.tokens))
-        while not self.ended and first <= self.computed - 1 == len(self.tokens) - 1:
-            row = first_row + self.computed - 1 - first
-            self._accept(self._choose(logits, row), logits, row)
+        while not self.ended and not self.uncomputed and self.computed - 1 in with_logits:
+            row = first_row + with_logits.index(self.computed - 1)
+            token = self._choose(logits, row)
+            wants_scores = self._generation.logprobs is not None
+            self._accept(token, self._score(logits, row, token) if wants_scores else None)
             self._take_forced()
-            while self.computed < min(end, len(self.tokens)) and (
-                self.tokens[self.computed] == segment.tokens[self.computed - segment.start]
-            ):
-                self.computed += 1
+            self._confirm_drafts(segment)
 
     def drop(self) -> None:
-        self._turn.end(Cause.CANCELLED)
+        self._turn.end(Ending(Cause.CANCELLED))
 
     def fail(self, error: RequestError) -> None:
-        self._turn.end(Cause.ERROR, error=error)
+        self._turn.end(Failure.of(error))
+
+    def _start_healing(self) -> Healing | None:
+        """Take a continued message's last tokens off the prompt, unless other tokens are forced."""
+        prefixes = self.job.prefixes
+        if not prefixes or (self._guide and self._guide.forced):
+            return None
+        if not (loose_end := prefixes.loose_end(self.tokens)):
+            return None
+        del self.tokens[-len(loose_end) :]
+        return Healing(prefixes, loose_end)
+
+    def _score_prompt(
+        self, scores: list[TokenLogprob], positions: range, logits: Logits, first_row: int
+    ) -> None:
+        """The row of each position scores the token after it. After a preemption, some are known."""
+        for row, position in enumerate(positions, first_row):
+            if len(scores) == position + 1 < self._prompt_length:
+                scores.append(self._score(logits, row, self.tokens[position + 1]))
+        if positions.stop >= self._prompt_length:
+            self._begin_reply()
+
+    def _confirm_drafts(self, segment: Segment) -> None:
+        """New tokens that the segment ran as drafts are already computed."""
+        drafts = segment.tokens[self.computed - segment.start :]
+        for drafted, real in zip(drafts, self.tokens[self.computed :], strict=False):
+            if drafted != real:
+                return
+            self.computed += 1
 
     def _begin_reply(self) -> None:
-        choice = self.choice
         if self._prompt_scores is not None:
-            self.job.out.append(Logprobs(choice, tuple(self._prompt_scores)))
+            self.job.out.append(Logprobs(self.choice, tuple(self._prompt_scores)))
             self._prompt_scores = None
         if self._echo:
-            self.job.out.append(Text(choice, self._echo))
+            self.job.out.append(Text(self.choice, self._echo))
         self._turn.check_limit()
         self._take_forced()
 
     def _take_forced(self) -> None:
         """Forced tokens need no logits, unless their logprobs are wanted."""
-        if self._guide and self.job.request.logprobs is None:
+        if self._guide and self._generation.logprobs is None:
             for _ in range(_MAX_FORCED):
                 if self.ended or not self._guide.forced:
                     return
-                self._accept(self._guide.forced[0])
+                self._accept(self._guide.forced[0], None)
 
     def _bans(self) -> set[int]:
-        return set(self._early_bans) if self._turn.count < self.job.request.min_tokens else set()
+        is_too_early = self._turn.count < self._generation.min_tokens
+        return set(self._end_tokens) if is_too_early and not self._healing else set()
 
     def _choose(self, logits: Logits, row: int) -> int:
         """Draw freely, and again under a mask only if the guide objects.
@@ -152,7 +185,7 @@ class Sequence:
         guide = self._guide
         if guide and guide.forced:
             return guide.forced[0]
-        banned = set() if self._healing else self._bans()
+        banned = self._bans()
         mask = self._healing.mask() if self._healing else None
         for attempt in range(_MAX_REDRAWS):
             token = logits.draw(self._chooser.draw(row, banned, attempt, mask))
@@ -161,45 +194,41 @@ class Sequence:
             if not guide or guide.permits(token):
                 return token
             banned.add(token)
-            if not attempt:
+            if attempt == 0:
                 if guide.steer(token):
                     return guide.forced[0]
                 mask = mask or guide.mask(token)
         if guide:
             guide.check()
-        raise RequestError(
-            "no token is possible: the logits or the constraints rule out all", status=422
-        )
+        message = "no token is possible: the logits or the constraints rule out all"
+        raise RequestError(message, status=422)
 
-    def _accept(self, token: int, logits: Logits | None = None, row: int = 0) -> None:
-        turn, job, guide = self._turn, self.job, self._guide
-        wants_score = logits is not None and job.request.logprobs is not None
-        reasoning_before = turn.reasoning_count
+    def _accept(self, token: int, entry: TokenLogprob | None) -> None:
         overlap = self._healing.take(token) if self._healing else 0
         if self._healing and self._healing.is_done:
             self._healing = None
-        if overlap is None:
-            self._append(token)
-            return
-        if guide:
-            guide.before(token)
-        turn.push(
-            token, self._score(logits, row, token) if logits and wants_score else None, overlap
-        )
-        job.completion_tokens += 1
-        job.reasoning_tokens += turn.reasoning_count - reasoning_before
-        self._append(token)
-        if guide and not self.ended and guide.after(token):
-            turn.end(Cause.END_OF_TURN)
-        turn.check_limit()
-
-    def _append(self, token: int) -> None:
         self.tokens.append(token)
         self._chooser.note(token)
-        if self._drafter:
-            self._drafter.note()
+        if self._lookup:
+            self._lookup.note()
+        if overlap is not None:  # Otherwise healing has only put back a token of the prompt.
+            self._write(token, entry, overlap)
+
+    def _write(self, token: int, entry: TokenLogprob | None, overlap: int) -> None:
+        """Put a token through the turn. On the last allowed token, any other ending comes first."""
+        turn, guide = self._turn, self._guide
+        reasoning_before = turn.reasoning_count
+        if guide:
+            guide.before(token)
+            turn.turn.note_unenforced(guide.unenforced)
+        turn.push(token, entry, overlap=overlap, from_grammar=bool(guide and guide.is_binding))
+        self.job.completion_tokens += 1
+        self.job.reasoning_tokens += turn.reasoning_count - reasoning_before
+        if guide and not self.ended and guide.after(token):
+            turn.end(Ending(Cause.END_OF_TURN))
+        turn.check_limit()
 
     def _score(self, logits: Logits, row: int, token: int) -> TokenLogprob:
         pieces = self.job.vocabulary.pieces
-        logprob, top = logits.scores(row, token, self.job.request.logprobs or 0)
+        logprob, top = logits.scores(row, token, self._generation.logprobs or 0)
         return TokenLogprob(pieces[token], logprob, tuple((pieces[t], value) for t, value in top))

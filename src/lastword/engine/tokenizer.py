@@ -44,12 +44,9 @@ class Tokenizer:
                 self.pieces[id_] = bytes.fromhex(spelling[3:5])
             else:
                 self.pieces[id_] = spelling.replace("▁", " ").encode()
-        for (
-            id_,
-            token,
-        ) in added.items():  # SentencePiece may add runs of spaces, in its own spelling.
-            blank = not token.content.strip("▁")
-            self.pieces[id_] = (" " * len(token.content) if blank else token.content).encode()
+        for id_, token in added.items():
+            is_spaces = not token.content.strip("▁")  # SentencePiece's own spelling of them.
+            self.pieces[id_] = (" " * len(token.content) if is_spaces else token.content).encode()
         self.adds_space = self.decode(self.encode("a")) == " a"
         self._anchor = len(self.encode(_ANCHOR)) if self.adds_space else 0
 

@@ -6,16 +6,16 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from lastword.core.calls import SpanKind
 from lastword.core.errors import RequestError
 from lastword.core.events import Json
+from lastword.core.markup import Markup
 from lastword.core.request import Tool, ToolCall
-from lastword.core.splitter import Markup, Splitter
-from lastword.core.syntax import CallSyntax, Format, ReasoningSyntax
+from lastword.core.spans import SpanKind
+from lastword.core.splitter import Splitter
+from lastword.core.states import Malformed
+from lastword.core.syntax import MARKER, CallSyntax, Format, ReasoningSyntax
 from lastword.formats.records import FORMATS, THINK
 from lastword.formats.template import Template
-
-MARKER = re.compile(r"</?[\w|｜▁]+>|\[/?[A-Z_]+\]")
 
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _TOOL = Tool("zq_tool", "A tool.", _SCHEMA)
@@ -32,16 +32,20 @@ class Habits:
 
     system: bool
     later_system: bool
+    """A system message after the first message."""
     tools: bool
     calls: bool
     text_with_calls: bool
     several_calls: bool
     results: bool
     results_after_text: bool
+    """A tool result after a message whose calls had to be written as text."""
     arguments_as_text: bool
+    """It wants arguments as JSON text, not as an object."""
     no_text: str | None
     """The content that it expects beside calls when there is none."""
     short_ids: bool
+    """It refuses a call id that is not nine letters and digits."""
     efforts: set[str]
 
 
@@ -88,13 +92,6 @@ def habits_of(template: Template) -> Habits:
     )
 
 
-def markers_of(record: Format) -> set[str]:
-    literals = list(record.calls.literals) if record.calls else []
-    if record.reasoning:
-        literals += [record.reasoning.opener, record.reasoning.closer]
-    return {marker for literal in literals for marker in MARKER.findall(literal)}
-
-
 def select_format(template: Template, habits: Habits, tokens: Collection[str]) -> Format:
     """`tokens` are the spellings of the tokenizer's added tokens."""
     record = _format_of_calls(template, habits) or Format("none", THINK, None)
@@ -130,7 +127,7 @@ def _reads_back(syntax: CallSyntax, turn: str, whole: str) -> bool:
     # The turn may start within an opener whose first characters the prompt happens to share.
     pieces = splitter.push(turn if syntax.bare else whole.rpartition("zq_user")[2])
     arguments = "".join(piece.text for piece in pieces if piece.kind is SpanKind.ARGUMENTS)
-    return not splitter.broken and arguments == json.dumps(_CALL.parsed())
+    return not isinstance(splitter.state, Malformed) and arguments == json.dumps(_CALL.parsed())
 
 
 def with_own_separators(reasoning: ReasoningSyntax, template: Template) -> ReasoningSyntax:

@@ -61,10 +61,10 @@ class Template:
             "tools": list(tools) or None,
             "add_generation_prompt": open_turn,
         }
-        for name in {*fixed, "available_tools"} & (
-            arguments or {}
-        ).keys():  # Some prefer it to `tools`.
-            raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
+        # Some templates read `available_tools` in preference to `tools`.
+        if reserved := {*fixed, "available_tools"} & (arguments or {}).keys():
+            message = f"chat_template_kwargs cannot set {min(reserved)}"
+            raise RequestError(message, "chat_template_kwargs")
         try:
             return self._template.render(arguments or {}, **fixed)
         except Exception as error:  # A template is a program, and can fail in any way.

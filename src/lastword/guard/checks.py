@@ -112,7 +112,7 @@ class Checks:
         if not self.hides:
             return detection
         quoted = None if detection.start is None else ""
-        return replace(detection, text=quoted, evidence=None, metadata=None)
+        return replace(detection, text=quoted, details=None)
 
 
 def _discreet(detection: Detection, chunk: str) -> Detection:

@@ -12,6 +12,7 @@ from lastword.core.events import (
     CallStart,
     Cause,
     Content,
+    Detection,
     Detections,
     End,
     Ending,
@@ -221,10 +222,10 @@ class GuardedChoice:
         place: dict[str, Any] = {"field": _FIELDS[type(field.first)]}
         place["call_index"] = getattr(field.first, "index", None)
 
-        published = (self._checks.published(flag.detection.moved(field.base)) for flag in flags)
+        published = (self._checks.published(_moved(flag.detection, field.base)) for flag in flags)
         results = tuple(replace(detection, **place) for detection in published)
         self._out.append(
-            Detections(self.choice, results, base=None if base is None else base + field.base)
+            Detections(self.choice, results, text_start=None if base is None else base + field.base)
         )
 
     def _finish(self, end: End) -> None:
@@ -236,3 +237,9 @@ class GuardedChoice:
             self._report(field, field.afterwards.take_all(), None)
         self.ended = True
         self._out.append(end)
+
+
+def _moved(detection: Detection, by: int) -> Detection:
+    if detection.start is None or detection.end is None:
+        return detection
+    return replace(detection, start=detection.start + by, end=detection.end + by)

@@ -1,9 +1,10 @@
 """The two ways to look at text: scan it as it arrives, or judge it a chunk at a time."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
+from lastword.backends.model import Health
 from lastword.core.events import Detection, Json
 from lastword.guard.settings import Action, ChunkerName, DetectorType
 
@@ -21,12 +22,18 @@ class Scanner(Protocol):
         """`cut` says that a stop or the limit ended the text."""
 
 
+class RemoteService(Protocol):
+    async def health(self) -> Health: ...
+
+    async def close(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Context:
     """What a detector may need besides the text."""
 
     params: Json = field(default_factory=dict)
-    headers: dict[str, str] = field(default_factory=dict)
+    headers: Mapping[str, str] = field(default_factory=dict)
     fields: Callable[[str, str], Json] | None = None
     """For a detector type and a text, the body that such a detector is sent."""
 
@@ -51,8 +58,10 @@ class Detector:
     concurrency: int = 4
     timeout_seconds: float = 30
     fail_open: bool = False
-    service: Any = None
-    """A remote detector's client, which has `health` and `close`."""
+    service: RemoteService | None = None
+
+    async def health(self) -> Health:
+        return await self.service.health() if self.service else Health(200)
 
 
 def found(label: str, kind: str, start: int, end: int, text: str, score: float = 1.0) -> Detection:

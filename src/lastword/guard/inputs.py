@@ -13,7 +13,7 @@ from lastword.guard.arguments import Unescaper
 from lastword.guard.checked_text import PLACEHOLDER, SLICE, CheckedText, Redactor
 from lastword.guard.checks import Checks
 
-Decode = Callable[[list[int]], str]
+Decode = Callable[[tuple[int, ...]], str]
 
 _READ_KEYS = {
     "messages",
@@ -61,18 +61,22 @@ def _argument_parts(call: ToolCall) -> list[str]:
 
 
 def _documents(request: Request, decode: Decode) -> Iterator[_Document]:
-    for index, prompt in enumerate(request.prompts):
+    for index, prompt in enumerate(request.input.prompts):
         yield _Document(index, None, [prompt if isinstance(prompt, str) else decode(prompt)])
-    for index, message in enumerate(request.messages):
+    for index, message in enumerate(request.input.messages):
         yield _Document(index, None, [part for part in message.parts if isinstance(part, str)])
         yield _Document(index, "reasoning", [thought.text for thought in message.thoughts])
         names = [message.name, message.call_id, *(x for c in message.calls for x in (c.id, c.name))]
         yield _Document(index, "name", list(filter(None, names)))
         for call in message.calls:
             yield _Document(index, "arguments", _argument_parts(call))
-    yield _Document(0, "tools", list(_leaves([tool.declaration() for tool in request.tools])))
-    yield _Document(0, "chat_template_kwargs", list(_leaves(request.template_arguments)))
-    yield _Document(0, "schema", list(_leaves(request.constraint and request.constraint.source)))
+    yield _Document(0, "tools", list(_leaves([tool.declaration() for tool in request.input.tools])))
+    yield _Document(0, "chat_template_kwargs", list(_leaves(request.input.template_arguments)))
+    yield _Document(
+        0,
+        "schema",
+        list(_leaves(request.generation.constraint and request.generation.constraint.source)),
+    )
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -90,8 +94,10 @@ def _all_documents(request: Request, decode: Decode) -> list[_Document]:
     """Also whatever else the body holds, since an upstream of the same protocol is sent that."""
     documents = list(_documents(request, decode))
     covered = {part for document in documents for part in document.parts}
-    covered |= {call.arguments for message in request.messages for call in message.calls}
-    passed = _texts([value for key, value in request.origin.body.items() if key in _READ_KEYS])
+    covered |= {call.arguments for message in request.input.messages for call in message.calls}
+    passed = _texts(
+        [value for key, value in request.envelope.origin.body.items() if key in _READ_KEYS]
+    )
     documents.append(_Document(0, "other", [text for text in passed if text not in covered]))
     return [document for document in documents if any(document.parts)]
 
@@ -129,7 +135,7 @@ async def check_input(request: Request, checks: Checks, decode: Decode) -> Outco
                 changes[part] = safe if changes.get(part, safe) == safe else PLACEHOLDER
             start += len(part) + 1
     for flag in verdicts:
-        last = max(len(request.messages) - 1, 0)
+        last = max(len(request.input.messages) - 1, 0)
         found.setdefault(last, []).append(checks.published(flag.detection))
     events = [
         Detections(0, tuple(results), message_index=i) for i, results in sorted(found.items())
@@ -152,21 +158,24 @@ def _redacted(request: Request, changes: dict[str, str], decode: Decode) -> Requ
             return value
         return changes.get(str(value), value) if isinstance(value, str | int | float) else value
 
-    for call in (call for message in request.messages for call in message.calls):
+    for call in (call for message in request.input.messages for call in message.calls):
         if not changes.keys().isdisjoint(_argument_parts(call)):
             safe = call.parsed() or {"unfinished_arguments": _argument_parts(call)[0]}
             changes[call.arguments] = msgspec.json.encode(swap(safe)).decode()
-    prompts = (p if isinstance(p, str) else changes.get(decode(p), p) for p in request.prompts)
+    prompts = (
+        p if isinstance(p, str) else changes.get(decode(p), p) for p in request.input.prompts
+    )
     body = {
         key: swap(value) if key in _READ_KEYS else value
-        for key, value in request.origin.body.items()
+        for key, value in request.envelope.origin.body.items()
     }
-    return replace(
-        request,
+    given = replace(
+        request.input,
         prompts=tuple(swap(prompt) if isinstance(prompt, str) else prompt for prompt in prompts),
-        origin=replace(request.origin, body=body),
-        **{
-            name: swap(getattr(request, name))
-            for name in ("messages", "tools", "template_arguments", "constraint")
-        },
+        messages=swap(request.input.messages),
+        tools=swap(request.input.tools),
+        template_arguments=swap(request.input.template_arguments),
     )
+    request = request.with_generation(constraint=swap(request.generation.constraint))
+    origin = replace(request.envelope.origin, body=body)
+    return replace(request.with_envelope(origin=origin), input=given)

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from lastword.backends.model import Stream
 from lastword.core.errors import RequestError
 from lastword.core.estimates import estimate_usage, mark_estimated
-from lastword.core.events import Cause, End, Ending, Event, Usage
-from lastword.core.request import Request
+from lastword.core.events import End, Event, Failure, Usage
+from lastword.core.request import Control, Request
 from lastword.guard.checks import Checks
 from lastword.guard.choice import GuardedChoice
 
@@ -20,10 +20,13 @@ _MAX_UNANSWERED = 64
 class _Reply:
     """All the choices of one reply."""
 
-    def __init__(self, request: Request, checks: Checks, out: list[Event]) -> None:
+    def __init__(
+        self, request: Request, control: Control, checks: Checks, out: list[Event]
+    ) -> None:
         self.done = False
         self._request = request
         self._checks = checks
+        self._control = control
         self._out = out
         self._live = {
             index: GuardedChoice(index, checks, out, stops=bool(request.text_stops))
@@ -64,14 +67,14 @@ class _Reply:
     def _advance(self, lane: GuardedChoice) -> None:
         lane.advance()
         if lane.blocked:
-            self._request.dropped.add(lane.choice)
+            self._control.drop(lane.choice)
         if lane.ended:
             del self._live[lane.choice]
 
     def _last(self, events: list[Event], error: RequestError | None) -> list[Event]:
         self.done = True
         if error and not any(isinstance(event, End) and event.error for event in events):
-            events.append(End(min(self._live, default=0), Ending(Cause.ERROR), error))
+            events.append(End(min(self._live, default=0), Failure.of(error)))
         usage = self._usage
         if not usage or (self._unended and usage.completion_tokens < self._deltas):
             usage = estimate_usage(self._request, usage, self._deltas, self._size)
@@ -80,7 +83,9 @@ class _Reply:
 
     def _marked(self, end: End) -> End:
         ending = replace(end.ending, unchecked=tuple(sorted(self._checks.skipped)))
-        return End(end.choice, ending, end.error and _discreet(end.error, self._checks))
+        if isinstance(ending, Failure):
+            ending = replace(ending, error=_discreet(ending.error, self._checks))
+        return End(end.choice, ending)
 
 
 def _discreet(error: RequestError, checks: Checks) -> RequestError:
@@ -93,9 +98,11 @@ def _discreet(error: RequestError, checks: Checks) -> RequestError:
     )
 
 
-async def released(request: Request, stream: Stream, checks: Checks, first: list[Event]) -> Stream:
+async def released(
+    request: Request, control: Control, stream: Stream, checks: Checks, first: list[Event]
+) -> Stream:
     """The stream as far as it may be shown, after the events in `first`."""
-    reply = _Reply(request, checks, first)
+    reply = _Reply(request, control, checks, first)
     if any(check.detector.judge for check in checks.all):
         stream = _also_on_answers(stream, checks)
     try:

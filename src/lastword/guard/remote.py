@@ -8,6 +8,7 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
+from lastword.backends.model import Health
 from lastword.core.errors import RequestError
 from lastword.core.events import Detection, Json
 from lastword.guard.detector import Context
@@ -35,10 +36,9 @@ class _Verdict(Struct):
     def read(
         self, start: int | None = None, end: int | None = None, text: str | None = None
     ) -> Detection:
-        evidence, metadata = self.evidence or None, self.metadata or None
-        return Detection(
-            self.detection, self.detection_type, self.score, start, end, text, evidence, metadata
-        )
+        said = {"evidence": self.evidence, "metadata": self.metadata}
+        details = {key: value for key, value in said.items() if value} or None
+        return Detection(self.detection, self.detection_type, self.score, start, end, text, details)
 
 
 class _Span(_Verdict, kw_only=True):
@@ -61,8 +61,9 @@ class Remote:
     async def close(self) -> None:
         await self._client.close()
 
-    async def health(self) -> Json:
-        return await self._client.health(self._settings.health_url or self._settings.url)
+    async def health(self) -> Health:
+        url = self._settings.health_url or self._settings.url
+        return Health(await self._client.health_status(url))
 
     async def judge(self, texts: Sequence[str], context: Context) -> list[list[Detection]]:
         if (kind := self._settings.type) != "text_contents":
@@ -89,7 +90,7 @@ class Remote:
         data = msgspec.json.encode(fields | {"detector_params": context.params})
         try:
             async with await self._client.send(
-                url, context.headers | self._headers, data
+                url, {**context.headers, **self._headers}, data
             ) as response:
                 body = await read_at_most(response, _REPLY_LIMIT)
         except Closed:

@@ -11,14 +11,15 @@ from typing import Any, Self
 
 import msgspec
 
-from lastword.backends.model import Backend, Stream, collect, putter
-from lastword.backends.request_log import journaled
+from lastword.backends.model import Model, Stream
+from lastword.backends.request_log import logged
+from lastword.backends.streams import collect, putter
 from lastword.core.errors import LastwordError, ModelError
 from lastword.core.events import End, Event, Json, Usage
 from lastword.core.fold import Result
-from lastword.core.limits import Limits
-from lastword.core.request import Request
-from lastword.library.invocation import Call, Input, OnText, OnToken
+from lastword.core.limits import RequestLimits
+from lastword.core.request import Control, Request
+from lastword.library.invocation import Invocation, OnText, OnToken, PromptOrMessages
 from lastword.settings import DEFAULT_MODEL, EngineSettings, Policy, in_words
 
 _MANY_AT_ONCE = 256
@@ -33,9 +34,9 @@ class Generator:
 
     def __init__(
         self,
-        model: str | PathLike[str] | Backend = DEFAULT_MODEL,
+        model: str | PathLike[str] | Model = DEFAULT_MODEL,
         *,
-        limits: Limits | None = None,
+        limits: RequestLimits | None = None,
         detectors: Mapping[str, Json] | None = None,
         **settings: Any,
     ) -> None:
@@ -46,10 +47,10 @@ class Generator:
         from lastword.guard.catalog import Catalog
 
         self._catalog = Catalog(detectors or {})
-        self._limits = limits or Limits()
+        self._limits = limits or RequestLimits()
         if isinstance(model, str | PathLike):
             model = _load(model, settings, self._limits)
-        self._backend = model
+        self._model = model
         self._loop = asyncio.new_event_loop()
         thread = threading.Thread(target=self._loop.run_forever, name="lastword-calls", daemon=True)
         thread.start()
@@ -73,31 +74,41 @@ class Generator:
         await asyncio.to_thread(self.close)
 
     def generate(
-        self, prompt: Input, *, on_text: OnText = None, on_token: OnToken = None, **options: Any
+        self,
+        prompt: PromptOrMessages,
+        *,
+        on_text: OnText = None,
+        on_token: OnToken = None,
+        **options: Any,
     ) -> Result:
         """The whole reply. Callbacks run in this thread, for the first choice.
 
         The pieces given to `on_text` join to exactly `result.text`. `on_token` gets each id before
         any trimming, so also the end token and the tokens of a stop sequence.
         """
-        call = Call(prompt, options, self._limits, on_text, on_token)
+        call = Invocation(prompt, options, self._limits, on_text, on_token)
         with closing(self._batches(call.request)) as batches:
             for batch in batches:
                 call.add(batch)
         return call.finish(call.fold.result())
 
     async def agenerate(
-        self, prompt: Input, *, on_text: OnText = None, on_token: OnToken = None, **options: Any
+        self,
+        prompt: PromptOrMessages,
+        *,
+        on_text: OnText = None,
+        on_token: OnToken = None,
+        **options: Any,
     ) -> Result:
-        call = Call(prompt, options, self._limits, on_text, on_token)
+        call = Invocation(prompt, options, self._limits, on_text, on_token)
         async with aclosing(self._abatches(call.request)) as batches:
             async for batch in batches:
                 call.add(batch)
         return call.finish(call.fold.result())
 
-    def generate_many(self, prompts: Iterable[Input], **options: Any) -> list[Result]:
+    def generate_many(self, prompts: Iterable[PromptOrMessages], **options: Any) -> list[Result]:
         """A result for each prompt, in order. The first failure cancels the rest, and is raised."""
-        calls = [Call(prompt, options, self._limits, live=False) for prompt in prompts]
+        calls = [Invocation(prompt, options, self._limits, live=False) for prompt in prompts]
         results: dict[int, Result] = {}
         waiting = enumerate(calls)
 
@@ -120,27 +131,29 @@ class Generator:
             future.cancel()
         return [call.finish(results[index]) for index, call in enumerate(calls)]
 
-    def stream(self, prompt: Input, **options: Any) -> Iterator[Event]:
+    def stream(self, prompt: PromptOrMessages, **options: Any) -> Iterator[Event]:
         """Events as they happen; the last is the `Usage`. Leaving the loop cancels the work."""
-        shown = _Shown()
-        with closing(self._batches(Call(prompt, options, self._limits).request)) as batches:
+        unbatcher = _Unbatcher()
+        with closing(self._batches(Invocation(prompt, options, self._limits).request)) as batches:
             for batch in batches:
-                yield from shown.of(batch)
-        yield shown.usage
+                yield from unbatcher.of(batch)
+        yield unbatcher.usage
 
-    async def astream(self, prompt: Input, **options: Any) -> AsyncIterator[Event]:
-        shown = _Shown()
-        async with aclosing(self._abatches(Call(prompt, options, self._limits).request)) as batches:
+    async def astream(self, prompt: PromptOrMessages, **options: Any) -> AsyncIterator[Event]:
+        unbatcher = _Unbatcher()
+        async with aclosing(
+            self._abatches(Invocation(prompt, options, self._limits).request)
+        ) as batches:
             async for batch in batches:
-                for event in shown.of(batch):
+                for event in unbatcher.of(batch):
                     yield event
-        yield shown.usage
+        yield unbatcher.usage
 
     def _stream(self, request: Request) -> Stream:
         from lastword.guard.guarded import guard
 
-        backend = guard(self._backend, self._catalog, Policy(), request)
-        return journaled(request, backend.generate(request))
+        model = guard(self._model, self._catalog, Policy(), request)
+        return logged(request, model.generate(request, Control()))
 
     def _submit(self, work: Callable[[], Coroutine[Any, Any, None]]) -> Any:
         if not self._close.alive:
@@ -179,7 +192,7 @@ class Generator:
             future.cancel()
 
 
-def _load(source: Any, settings: Json, limits: Limits) -> Backend:
+def _load(source: Any, settings: Json, limits: RequestLimits) -> Model:
     from lastword.engine.loader import load
 
     try:
@@ -204,7 +217,7 @@ def _shut_down(parts: list[Any], loop: asyncio.AbstractEventLoop, thread: thread
         loop.close()
 
 
-class _Shown:
+class _Unbatcher:
     """What `stream` yields of each batch. Running counts wait until they are final."""
 
     usage = Usage()

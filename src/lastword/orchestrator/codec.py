@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from lastword.core.errors import RequestError
 from lastword.core.events import Detections, Event, Json, Usage
 from lastword.core.fold import Result
-from lastword.core.request import Detectors, Request
+from lastword.core.request import Request
+from lastword.orchestrator.offsets import within_frame
 from lastword.protocols import chat, completions, openai
 from lastword.protocols.codec import Codec, frame
-from lastword.protocols.detections import reply_fields
+from lastword.protocols.detections import grouped_fields, reply_fields
 
 _PASSED_ON = (400, 404, 422, 503)
 
@@ -29,7 +30,7 @@ def error_body(error: RequestError) -> Json:
 def _read(plain: Codec, body: Json) -> Request:
     if "_prompt_masks" in body:
         raise RequestError("_prompt_masks is not supported: all of the prompt is checked")
-    return replace(plain.read(body), detectors=Detectors(input_halts=True))
+    return plain.read(body)
 
 
 def _halted(request: Request, events: Iterable[object], usage: Usage, kind: str) -> Json | None:
@@ -38,10 +39,10 @@ def _halted(request: Request, events: Iterable[object], usage: Usage, kind: str)
     if not flagged:
         return None
     counts = {"prompt_tokens": usage.prompt_tokens, "completion_tokens": 0, "total_tokens": 0}
-    head = openai.envelope(request, "", "text_completion" if request.prompts else kind)
+    head = openai.envelope(request, "", "text_completion" if request.input.prompts else kind)
     return (
         head
-        | {"id": request.id.ljust(32, "0"), "choices": [], "usage": counts}
+        | {"id": request.envelope.id.ljust(32, "0"), "choices": [], "usage": counts}
         | reply_fields(flagged)
     )
 
@@ -50,17 +51,18 @@ def _reply(plain: Codec, request: Request, result: Result) -> Json:
     if halted := _halted(request, result.events, result.usage, "chat.completion"):
         return halted
     reply = plain.reply(request, result)
-    for index, choice in enumerate(result.choices if request.detectors.output else ()):
-        if not choice.text:
-            warning = {"type": "EMPTY_OUTPUT", "message": f"Choice {index} has no content."}
-            reply.setdefault("warnings", []).append(warning)
+    if request.envelope.detectors.output:
+        for index, choice in enumerate(result.choices):
+            if not choice.text:
+                warning = {"type": "EMPTY_OUTPUT", "message": f"Choice {index} has no content."}
+                reply.setdefault("warnings", []).append(warning)
     return reply
 
 
 class _Frames(openai.ChunkWriter):
     """A chunk's offsets count from its own text. Results on a whole text come in the last frame."""
 
-    _empty_detections = True
+    _on_whole_texts: tuple[Detections, ...] = ()
 
     def write(self, events: Iterable[Event]) -> bytes:
         events = list(events)
@@ -68,13 +70,23 @@ class _Frames(openai.ChunkWriter):
         if halted := _halted(self._request, events, usage, "chat.completion.chunk"):
             self._failed = True
             return frame(halted)
-        return super().write(events)
+        in_chunks: list[Event] = []
+        for event in events:
+            if not isinstance(event, Detections):
+                in_chunks.append(event)
+            elif (start := event.text_start) is None:
+                self._on_whole_texts += (event,)
+            else:
+                results = tuple(within_frame(each, start) for each in event.results)
+                in_chunks.append(replace(event, results=results))
+        return super().write(in_chunks)
 
-    def _note(self, event: Detections) -> None:
-        if (base := event.base) is None:
-            self._last_detections.append(event)
-            return
-        super()._note(replace(event, results=tuple(each.moved(-base) for each in event.results)))
+    def _detection_fields(self, events: list[Detections]) -> Json:
+        """A chunk that was checked says so, even if nothing was found."""
+        return grouped_fields(events)
+
+    def _closing_fields(self) -> Json:
+        return grouped_fields(self._on_whole_texts) | super()._closing_fields()
 
     def _error(self, error: RequestError) -> bytes:
         return frame(error_body(error), "error")

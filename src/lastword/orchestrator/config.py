@@ -6,10 +6,12 @@ from typing import Literal
 import yaml
 from msgspec import Struct
 
+from lastword.backends.registry import ANY_NAME
 from lastword.core.errors import LastwordError
 from lastword.core.events import Json
 from lastword.protocols.codec import checked
-from lastword.server.config import ANY_NAME
+
+_FORWARDED_TOKEN = "x-forwarded-access-token"
 
 
 class _Tls(Struct):
@@ -64,15 +66,15 @@ class _File(Struct):
         tls = (self.tls or {}).get(service.tls) if isinstance(service.tls, str) else service.tls
         if service.tls and not tls:
             raise LastwordError(f"in the settings, {key}.service.tls names nothing under tls")
-        files = tls and {
-            "cert_path": tls.cert_path,
-            "key_path": tls.key_path,
-            "ca_path": tls.client_ca_cert_path,
-        }
-        return {
-            "api_key_env": service.api_token,
-            "tls": tls and files and files | {"insecure": bool(tls.insecure)},
-        }
+        fields: Json = {"api_key_env": service.api_token}
+        if tls:
+            fields["tls"] = {
+                "cert_path": tls.cert_path,
+                "key_path": tls.key_path,
+                "ca_path": tls.client_ca_cert_path,
+                "insecure": bool(tls.insecure),
+            }
+        return fields
 
     def detector(self, name: str, table: Json) -> Json:
         key = f"detectors.{name}"
@@ -112,5 +114,5 @@ def read_orchestrator_file(path: Path) -> Json:
             name: file.detector(name, table) for name, table in (file.detectors or {}).items()
         },
         "passthrough_headers": file.passthrough_headers or [],
-        "rewrite_forwarded_access_header": bool(file.rewrite_forwarded_access_header),
+        "bearer_header": _FORWARDED_TOKEN if file.rewrite_forwarded_access_header else None,
     }

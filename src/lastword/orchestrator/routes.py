@@ -1,8 +1,6 @@
-"""The FMS Guardrails Orchestrator's routes that only detect, and its `/info`."""
+"""The orchestrator's routes: generation with detectors, and detection alone."""
 
-import asyncio
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -12,18 +10,20 @@ from msgspec.structs import asdict
 
 from lastword.core.errors import RequestError
 from lastword.core.events import Detection, Json
-from lastword.guard.catalog import Catalog
-from lastword.guard.checked_text import CheckedText, Flag
+from lastword.core.request import Attachment
+from lastword.guard.checked_text import CheckedText
 from lastword.guard.checks import Checks
-from lastword.guard.chunkers import Sentences
 from lastword.guard.detector import Context
-from lastword.orchestrator import codec as orchestrator
+from lastword.orchestrator import codec, health
+from lastword.orchestrator.offsets import Frame, SentenceFrames
 from lastword.protocols import chat
 from lastword.protocols.codec import convert, encode
+from lastword.protocols.detections import detection_body
 from lastword.server import metrics
 from lastword.server.admission import TICKET
-from lastword.server.exchange import as_request_error, json_response, require_type
-from lastword.server.models import Models
+from lastword.server.app import Extension
+from lastword.server.exchange import as_request_error, json_response
+from lastword.server.service import Endpoint, Service
 
 Words = Annotated[str, Meta(min_length=1)]
 Items = Annotated[list[Any], Meta(min_length=1)]
@@ -59,142 +59,131 @@ class _Line(Struct, forbid_unknown_fields=True):
     detectors: Asked | None = None
 
 
-_ROUTES: dict[str, tuple[type[_Body], str]] = {
+_DETECTION_ROUTES: dict[str, tuple[type[_Body], str]] = {
+    # Each route's body, and the type of the detectors that it runs.
     "content": (_Content, "text_contents"),
     "chat": (_Chat, "text_chat"),
     "context": (_Context, "text_context_doc"),
     "generated": (_Generated, "text_generation"),
 }
+_GENERATION_ROUTES = {
+    "chat/completions-detection": Endpoint(codec.CHAT, halts_on_report=True),
+    "text/completions-detection": Endpoint(codec.COMPLETIONS, halts_on_report=True),
+}
 
 
-class DetectionRoutes:
-    def __init__(
-        self, catalog: Catalog, models: Models, passed: Callable[[web.Request], dict[str, str]]
-    ) -> None:
-        self._catalog = catalog
-        self._models = models
-        self._passed = passed
-
-    def routes(self) -> list[web.RouteDef]:
-        prefix = "/api/v2/text/detection"
-        whole = [
-            web.post(f"{prefix}/{name}", partial(self._detect, *pair))
-            for name, pair in _ROUTES.items()
-        ]
-        return [
-            *whole,
-            web.post(f"{prefix}/stream-content", self._stream),
-            web.get("/info", self._info),
-        ]
-
-    def _checks(self, http: web.Request, asked: dict[str, Json], kind: str, fields: Json) -> Checks:
-        """These routes return no text, so a detector's action does not matter to them."""
-        reporting = {name: params | {"action": "report"} for name, params in asked.items()}
-        return Checks(
-            (detector, Context(params, self._passed(http), lambda *_: fields))
-            for detector, params in self._catalog.choose((), reporting, [kind])
-        )
-
-    async def _detect(self, shape: type[_Body], kind: str, http: web.Request) -> web.Response:
-        require_type(http, "application/json")
-        fields = asdict(convert(await http[TICKET].json(), shape))
-        if "messages" in fields:
-            fields["tools"] = fields["tools"] or []
-            for message in chat.read({"messages": fields["messages"]}).messages:
-                if not (message.text or message.calls) or not all(
-                    isinstance(p, str) for p in message.parts
-                ):
-                    raise RequestError("each message needs text or tool calls, and no other parts")
-        checks = self._checks(http, fields.pop("detectors"), kind, fields)
-        try:
-            watch = CheckedText(checks.all)
-            await watch.read(fields["content"] if kind == "text_contents" else kind)
-            await checks.settle()
-        finally:
-            checks.cancel()
-        return json_response({"detections": _counted(flag.detection for flag in watch.take_all())})
-
-    async def _stream(self, http: web.Request) -> web.StreamResponse:
-        require_type(http, "application/x-ndjson")
-        if http.headers.get("Content-Encoding", "identity") != "identity":
-            raise RequestError("a streamed body cannot be compressed", status=415)
-        response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
-        await response.prepare(http)
-        frames = _Frames()
-        try:
-            while data := await http[TICKET].line():
-                if not data.strip():
-                    continue
-                line = convert(http[TICKET].decode(data), _Line)
-                if not frames.checks:
-                    frames.start(self._checks(http, line.detectors or {}, "text_contents", {}))
-                await response.write(await frames.push(line.content))
-            await response.write(await frames.push(None))
-        except ConnectionError:
-            raise
-        except Exception as failure:
-            await response.write(encode(orchestrator.error_body(as_request_error(failure))) + b"\n")
-        finally:
-            if frames.checks:
-                frames.checks.cancel()
-        return response
-
-    async def _info(self, _: web.Request) -> web.Response:
-        async def health(service: Any) -> Json:
-            if hasattr(service, "health"):
-                return dict(await service.health())
-            return {"status": "HEALTHY" if getattr(service, "ready", True) else "UNHEALTHY"}
-
-        services = {
-            ("openai" if name == "*" else name): b for name, b in self._models.backends.items()
-        }
-        services |= {name: detector.service for name, detector in self._catalog.detectors.items()}
-        results = await asyncio.gather(*map(health, services.values()))
-        return json_response({"services": dict(zip(services, results, strict=True))})
+def _routes(service: Service) -> list[web.RouteDef]:
+    generating = [
+        web.post(f"/api/v2/{path}", partial(_generate, service, endpoint))
+        for path, endpoint in _GENERATION_ROUTES.items()
+    ]
+    detecting = [
+        web.post(f"/api/v2/text/detection/{path}", partial(_detect, service, shape, kind))
+        for path, (shape, kind) in _DETECTION_ROUTES.items()
+    ]
+    return [
+        *generating,
+        *detecting,
+        web.post("/api/v2/text/detection/stream-content", partial(_detect_in_stream, service)),
+        web.get("/info", partial(health.info, service)),
+    ]
 
 
-def _counted(detections: Iterable[Detection]) -> list[Detection]:
-    for found in (listed := list(detections)):
-        metrics.DETECTIONS.labels(found.detector_id, "alone").inc()
-    return listed
+def _error(error: RequestError) -> tuple[Json, int]:
+    body = codec.error_body(error)
+    return body, body["code"]
 
 
-class _Frames:
-    """A line for each sentence, or run of sentences that a detection joins, with offsets within it."""
+EXTENSION = Extension("/api/", _routes, _error)
 
-    checks: Checks | None = None
 
-    def start(self, checks: Checks) -> None:
-        if not checks.all:
-            raise RequestError("the first line needs detectors", "detectors")
-        for check in checks.all:
-            if not check.holds:
-                raise RequestError(f"{check.detector.id} needs the whole text, so it cannot stream")
-        self.checks, self._watch = checks, CheckedText(checks.all)
-        self._sentences, self._ends = Sentences(1000), deque[int]()
-        self._start = self._cut = 0
-        self._flags: list[Flag] = []
+async def _generate(service: Service, endpoint: Endpoint, http: web.Request) -> web.StreamResponse:
+    _require_type(http, "application/json")
+    return await service.generate(endpoint, http)
 
-    async def push(self, text: str | None) -> bytes:
-        """None is the end."""
-        if not self.checks:
+
+async def _detect(
+    service: Service, shape: type[_Body], kind: str, http: web.Request
+) -> web.Response:
+    _require_type(http, "application/json")
+    fields = asdict(convert(await http[TICKET].json(), shape))
+    if "messages" in fields:
+        fields["tools"] = fields["tools"] or []
+        _check_messages(fields["messages"])
+    checks = _checks(service, http, fields.pop("detectors"), kind, fields)
+    try:
+        text = CheckedText(checks.all)
+        # A verdict detector is sent the fields, and needs only some text to set it off.
+        await text.read(fields["content"] if kind == "text_contents" else kind)
+        await checks.settle()
+    finally:
+        checks.cancel()
+    return json_response({"detections": _reported(flag.detection for flag in text.take_all())})
+
+
+async def _detect_in_stream(service: Service, http: web.Request) -> web.StreamResponse:
+    _require_type(http, "application/x-ndjson")
+    if http.headers.get("Content-Encoding", "identity") != "identity":
+        raise RequestError("a streamed body cannot be compressed", status=415)
+    response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
+    await response.prepare(http)
+    frames: SentenceFrames | None = None
+    try:
+        while data := await http[TICKET].line():
+            if not data.strip():
+                continue
+            line = convert(http[TICKET].decode(data), _Line)
+            if frames is None:
+                checks = _checks(service, http, line.detectors or {}, "text_contents", {})
+                frames = SentenceFrames(checks)
+            await response.write(_lines(await frames.push(line.content)))
+        if frames is None:
             raise RequestError("the body is empty")
-        if text is None:
-            self._watch.close(cut=False)
-        else:
-            self._watch.push(text)
-        for sentence in self._sentences.close() if text is None else self._sentences.push(text):
-            self._cut += len(sentence)
-            self._ends.append(self._cut)
-        await self.checks.settle()
-        settled, lines = self._watch.settle(), []
-        while self._ends and self._ends[0] <= settled:
-            end, start = self._ends.popleft(), self._start
-            self._flags += self._watch.take(end)
-            if all(flag.end <= end for flag in self._flags):
-                found = _counted(flag.detection.moved(-start) for flag in self._flags)
-                lines.append(
-                    encode({"detections": found, "start_index": start, "processed_index": end})
-                )
-                self._start, self._flags = end, []
-        return b"".join(line + b"\n" for line in lines)
+        await response.write(_lines(await frames.close()))
+    except ConnectionError:
+        raise
+    except Exception as failure:
+        await response.write(encode(codec.error_body(as_request_error(failure))) + b"\n")
+    finally:
+        if frames:
+            frames.checks.cancel()
+    return response
+
+
+def _require_type(http: web.Request, content_type: str) -> None:
+    if http.content_type != content_type:
+        raise RequestError(f"the content type must be {content_type}", status=415)
+
+
+def _check_messages(messages: list[Any]) -> None:
+    for message in chat.read({"messages": messages}).input.messages:
+        has_attachment = any(isinstance(part, Attachment) for part in message.parts)
+        if has_attachment or not (message.text or message.calls):
+            raise RequestError("each message needs text or tool calls, and no other parts")
+
+
+def _checks(
+    service: Service, http: web.Request, asked: dict[str, Json], kind: str, fields: Json
+) -> Checks:
+    """These routes return no text, so a detector's action does not matter to them."""
+    reporting = {name: params | {"action": "report"} for name, params in asked.items()}
+    return Checks(
+        (detector, Context(params, service.passed_headers(http), lambda *_: fields))
+        for detector, params in service.catalog.choose((), reporting, [kind])
+    )
+
+
+def _lines(frames: list[Frame]) -> bytes:
+    return b"".join(
+        encode({"detections": _reported(found), "start_index": start, "processed_index": end})
+        + b"\n"
+        for start, end, found in frames
+    )
+
+
+def _reported(detections: Iterable[Detection]) -> list[Json]:
+    bodies = []
+    for detection in detections:
+        metrics.DETECTIONS.labels(detection.detector_id, "alone").inc()
+        bodies.append(detection_body(detection))
+    return bodies

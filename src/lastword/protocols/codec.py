@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from lastword.core.errors import LastwordError, RequestError
-from lastword.core.events import Event, Json
+from lastword.core.events import Ending, Event, Json
 from lastword.core.fold import Result
 from lastword.core.request import Request
 from lastword.settings import in_words
@@ -91,6 +91,28 @@ def overlay(base: Json, top: Json) -> Json:
         if isinstance(value, dict) and isinstance(base.get(key), dict)
     }
     return base | top | nested
+
+
+def ending_body(ending: Ending) -> Json:
+    """A failure's error has its own place in each protocol, so it is left out here."""
+    body: Json = msgspec.to_builtins(ending, enc_hook=lambda _: None)
+    body.pop("error", None)
+    return body
+
+
+class Frames:
+    """Named server-sent events that wait to be written together."""
+
+    def __init__(self) -> None:
+        self._frames: list[bytes] = []
+
+    def add(self, data: Json, event: str) -> None:
+        self._frames.append(frame(data, event))
+
+    def drain(self) -> bytes:
+        data = b"".join(self._frames)
+        self._frames.clear()
+        return data
 
 
 def frame(data: Any, event: str | None = None) -> bytes:

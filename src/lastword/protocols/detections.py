@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
+import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from lastword.core.events import Detection, Detections, Json
-from lastword.core.request import Request
+from lastword.core.request import Detectors, Request
 from lastword.protocols.codec import convert
 
 _WARNINGS = {
@@ -21,36 +21,44 @@ class _Asked(Struct, forbid_unknown_fields=True):
 
 
 def with_detectors(request: Request) -> Request:
-    if not (field := request.origin.body.get("detectors")):
+    if not (field := request.envelope.origin.body.get("detectors")):
         return request
     asked = convert(field, _Asked, "detectors")
-    sides = (
-        {name: params or {} for name, params in (side or {}).items()}
-        for side in (asked.input, asked.output)
-    )
-    return replace(
-        request, detectors=replace(request.detectors, input=next(sides), output=next(sides))
-    )
+    detectors = Detectors(_with_parameters(asked.input), _with_parameters(asked.output))
+    return request.with_envelope(detectors=detectors)
 
 
-def reply_fields(events: Iterable[object], *, keep_empty: bool = False) -> Json:
-    """For the `Detections` among the events. Nothing, if there is nothing to say."""
+def _with_parameters(side: dict[str, Json | None] | None) -> dict[str, Json]:
+    return {name: parameters or {} for name, parameters in (side or {}).items()}
+
+
+def detection_body(detection: Detection) -> Json:
+    body: Json = msgspec.to_builtins(detection)
+    details: Json = body.pop("details", {})
+    return details | body
+
+
+def reply_fields(events: Iterable[object]) -> Json:
+    """For the `Detections` among the events. Nothing, if they found nothing."""
+    return grouped_fields(each for each in events if isinstance(each, Detections) and each.results)
+
+
+def grouped_fields(events: Iterable[Detections]) -> Json:
+    """An entry for each message and choice that has an event, even one with no results."""
     sides: dict[str, dict[int, list[Detection]]] = {}
     for event in events:
-        if isinstance(event, Detections) and (event.results or keep_empty):
-            side, index = (
-                ("output", event.choice)
-                if event.message_index is None
-                else ("input", event.message_index)
-            )
-            sides.setdefault(side, {}).setdefault(index, []).extend(event.results)
+        if event.message_index is None:
+            side, index = "output", event.choice
+        else:
+            side, index = "input", event.message_index
+        sides.setdefault(side, {}).setdefault(index, []).extend(event.results)
     fields: Json = {}
     for side, groups in sides.items():
         key = "message_index" if side == "input" else "choice_index"
-        entries = [
-            {key: index, "results": sorted(groups[index], key=_order)} for index in sorted(groups)
+        fields.setdefault("detections", {})[side] = [
+            {key: index, "results": list(map(detection_body, sorted(results, key=_order)))}
+            for index, results in sorted(groups.items())
         ]
-        fields.setdefault("detections", {})[side] = entries
         if any(groups.values()):
             fields.setdefault("warnings", []).append(_WARNINGS[side])
     return fields

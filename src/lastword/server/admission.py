@@ -10,8 +10,9 @@ from aiohttp.http_exceptions import LineTooLong
 
 from lastword.core.errors import RequestError
 from lastword.core.events import Json
-from lastword.core.limits import Limits, within_depth
+from lastword.core.limits import within_depth
 from lastword.protocols.codec import decode_body
+from lastword.server.limits import Limits
 
 _SLOWEST = 16 << 10
 """A sender gains a second for this many bytes."""

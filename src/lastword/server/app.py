@@ -1,21 +1,23 @@
 """The application: what happens around every route."""
 
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
 
 from aiohttp import web
 
 from lastword import logs
+from lastword.backends.registry import Registry
 from lastword.core.errors import RequestError
-from lastword.orchestrator import codec as orchestrator
+from lastword.core.events import Json
 from lastword.protocols import chat, messages
 from lastword.server import metrics, page
 from lastword.server.access import Access
 from lastword.server.admission import TICKET, Admission
 from lastword.server.config import Config
 from lastword.server.exchange import CALLER, REQUEST_ID, as_request_error, json_response
-from lastword.server.models import Models
 from lastword.server.routes import Routes
+from lastword.server.service import Service
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -27,8 +29,19 @@ _UNCOUNTED = {"/health", "/ready", "/metrics", *page.FILES}
 """These answer under any load."""
 
 
-def make_app(models: Models, config: Config, access: Access) -> web.Application:
-    routes, admission = Routes(models, config), Admission(config.limits)
+class Extension(NamedTuple):
+    """More routes, from a package that this one does not know."""
+
+    prefix: str
+    """Errors on paths that start with this are written by `error`."""
+    routes: Callable[[Service], list[web.RouteDef]]
+    error: Callable[[RequestError], tuple[Json, int]]
+
+
+def make_app(
+    registry: Registry, config: Config, access: Access, extensions: Sequence[Extension] = ()
+) -> web.Application:
+    service, admission = Service(registry, config), Admission(config.limits)
 
     @web.middleware
     async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -48,7 +61,7 @@ def make_app(models: Models, config: Config, access: Access) -> web.Application:
         except ConnectionError:
             return web.Response(status=499)  # Nobody is left to read it.
         except Exception as failure:
-            return _error_response(request, failure)
+            return _error_response(request, failure, extensions)
 
     async def add_headers(http: web.Request, response: web.StreamResponse) -> None:
         request_id = http.get(REQUEST_ID) or secrets.token_hex(12)
@@ -57,29 +70,33 @@ def make_app(models: Models, config: Config, access: Access) -> web.Application:
 
     async def stop() -> None:
         await admission.drain(config.drain_seconds)
-        await routes.interrupt()
+        await service.interrupt()
         await admission.drain(_LAST_WORDS_SECONDS)
-        await routes.close()
+        await service.close()
 
     app = web.Application(middlewares=[admit])
     app[STOP] = stop
     app.on_response_prepare.append(add_headers)
-    app.on_startup.append(routes.try_store)
-    app.add_routes(routes.table())
+    app.on_startup.append(service.try_store)
+    app.add_routes(Routes(service).table())
+    for extension in extensions:
+        app.add_routes(extension.routes(service))
     return app
 
 
-def _error_response(http: web.Request, failure: Exception) -> web.Response:
+def _error_response(
+    http: web.Request, failure: Exception, extensions: Sequence[Extension]
+) -> web.Response:
     error = as_request_error(failure)
     resource = http.match_info.route.resource
     route = resource.canonical if resource else "unknown"  # The path itself is a caller's text.
     metrics.ERRORS.labels(route, error.status).inc()
-    if REQUEST_ID not in http:  # Or else the journal has logged it.
+    if REQUEST_ID not in http:  # Or else the request log has it.
         http[REQUEST_ID] = secrets.token_hex(12)
         logs.info("request refused", id=http[REQUEST_ID], route=route, status=error.status)
     headers = {"Retry-After": error.retry_after} if error.retry_after else {}
-    if http.path.startswith("/api/"):
-        body = orchestrator.error_body(error)
-        return json_response(body, body["code"], headers)
+    for extension in extensions:
+        if http.path.startswith(extension.prefix):
+            return json_response(*extension.error(error), headers)
     codec = messages.CODEC if http.path.startswith("/v1/messages") else chat.CODEC
     return json_response(codec.error(error), error.status, headers)

@@ -7,11 +7,12 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from lastword.backends.registry import ANY_NAME
 from lastword.core.errors import LastwordError
 from lastword.core.events import Json
-from lastword.core.limits import Limits
 from lastword.formats.records import FORMATS
 from lastword.protocols.codec import checked, overlay
+from lastword.server.limits import Limits
 from lastword.settings import (
     EngineSettings,
     LogFormat,
@@ -22,8 +23,9 @@ from lastword.settings import (
     shaped,
 )
 
-ANY_NAME = "*"
-"""The model that takes every name which no other has, and passes the name on."""
+_ORIGIN_WORDS = "an origin such as https://app.example, with no * or path"
+WebOrigin = Annotated[str, shaped(r"^[\w-]+://[^/*\s]+/?$", _ORIGIN_WORDS)]
+RedisUrl = Annotated[str, shaped(r"^(rediss?|unix)://", "a URL such as redis://HOST:6379")]
 
 
 class LocalSettings(EngineSettings, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -47,27 +49,18 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     port: Annotated[int, Meta(ge=0, le=65535)] = 8000
     api_keys_env: str | None = None
     """The variable that holds the callers' keys, separated by commas."""
-    allowed_origins: tuple[
-        Annotated[
-            str,
-            shaped(
-                r"^[\w-]+://[^/*\s]+/?$", "an origin such as https://app.example, with no * or path"
-            ),
-        ],
-        ...,
-    ] = ()
+    allowed_origins: tuple[WebOrigin, ...] = ()
     tls: Certificate | None = None
     workers: Annotated[int, Meta(ge=1, le=256)] = 1
     drain_seconds: Annotated[float, Meta(ge=0)] = 10
     log_format: LogFormat = "text"
-    redis: (
-        Annotated[str, shaped(r"^(rediss?|unix)://", "a URL such as redis://HOST:6379")] | None
-    ) = None
+    redis: RedisUrl | None = None
     limits: Limits = Limits()
     cache: Retention | None = None
     responses: Retention = Retention()
     passthrough_headers: tuple[str, ...] = ()
-    rewrite_forwarded_access_header: bool = False
+    bearer_header: str | None = None
+    """One of those headers, in lower case, whose value goes on as a bearer token instead."""
     models: dict[str, Json] = {}
     detectors: dict[str, Json] = {}
 

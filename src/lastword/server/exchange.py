@@ -7,9 +7,10 @@ from typing import Any
 from aiohttp import web
 
 from lastword import logs
-from lastword.backends.model import Stream, collect
+from lastword.backends.model import Stream
+from lastword.backends.streams import collect
 from lastword.core.errors import RequestError
-from lastword.core.events import Cause, End, Ending
+from lastword.core.events import End, Failure
 from lastword.core.request import Request
 from lastword.protocols.codec import Codec, encode
 
@@ -31,15 +32,10 @@ def json_response(
     )
 
 
-def require_type(http: web.Request, content_type: str) -> None:
-    if http.content_type != content_type:
-        raise RequestError(f"the content type must be {content_type}", status=415)
-
-
 async def respond(
     http: web.Request, codec: Codec, request: Request, stream: Stream
 ) -> web.StreamResponse:
-    if not request.stream:
+    if not request.delivery.stream:
         return json_response(codec.reply(request, await collect(request, stream)))
     response = web.StreamResponse(headers=_STREAM_HEADERS)
     with suppress(ConnectionError):  # The client has left, and closing the stream cancels the work.
@@ -81,7 +77,7 @@ async def _relay(
         error = as_request_error(failure)
         if not opened and not codec.refuses_in_stream(error):
             raise error from None
-        last = writer.write([End(0, Ending(Cause.ERROR), error)])
+        last = writer.write([End(0, Failure.of(error))])
     finally:
         pinger.cancel()
     await response.prepare(http)

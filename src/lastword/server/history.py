@@ -1,12 +1,14 @@
 """Stored responses. Each belongs to the key that made it, and holds its whole conversation."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from lastword.backends.model import Stream, on_success
+from lastword.backends.model import Stream
 from lastword.backends.stores import Store
+from lastword.backends.streams import on_success
 from lastword.core.errors import RequestError
 from lastword.core.events import Json
 from lastword.core.fold import Result
@@ -23,7 +25,7 @@ class _Stored(Struct):
     response: Json
 
 
-def _items(body: Json) -> list[Any]:
+def _items(body: Mapping[str, Any]) -> list[Any]:
     given = body.get("input") or []
     return (
         [{"role": "user", "content": given}]
@@ -46,12 +48,12 @@ class History:
     def recorded(self, request: Request, stream: Stream) -> Stream:
         async def keep(result: Result) -> None:
             response = responses.CODEC.reply(request, result)
-            stored = _Stored(_items(request.origin.body), response)
-            await self.store.put(_key(response["id"], request.caller), encode(stored))
+            stored = _Stored(_items(request.envelope.origin.body), response)
+            await self.store.put(_key(response["id"], request.envelope.caller), encode(stored))
 
         return (
             stream
-            if request.origin.body.get("store") is False
+            if request.envelope.origin.body.get("store") is False
             else on_success(request, stream, keep)
         )
 

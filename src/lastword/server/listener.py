@@ -44,7 +44,8 @@ async def listening(app: web.Application, config: Config) -> AsyncIterator[str]:
         server = await _open(runner, config)
         try:
             host = f"[{config.host}]" if ":" in config.host else config.host
-            yield f"http{'s' * bool(config.tls)}://{host}:{server.sockets[0].getsockname()[1]}"
+            scheme = "https" if config.tls else "http"
+            yield f"{scheme}://{host}:{server.sockets[0].getsockname()[1]}"
         finally:
             server.close()
     finally:

@@ -3,18 +3,16 @@
 import asyncio
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import prometheus_client as prometheus
 from prometheus_client import Counter, Gauge, Histogram, multiprocess
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from lastword.backends.request_log import Entry
+from lastword.backends.model import EngineLoad
+from lastword.backends.request_log import RequestRecord
 from lastword.core.events import Cause
-
-if TYPE_CHECKING:
-    from lastword.engine.loop import Engine
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 """The variable that makes several processes add up their counts."""
@@ -50,11 +48,11 @@ class Observer:
         _LOOKUPS.labels("hit" if hit else "miss").inc()
         self._repairing &= not hit
 
-    def __call__(self, entry: Entry) -> None:
+    def __call__(self, record: RequestRecord) -> None:
         model = self._model
-        for cause in entry.causes:
+        for cause in record.causes:
             _ENDINGS.labels(model, cause.value).inc()
-        for ending in entry.endings:
+        for ending in record.endings:
             if ending.empty_because:
                 _EMPTY.labels(model, ending.empty_because.value).inc()
             repairs = (
@@ -65,21 +63,28 @@ class Observer:
             )
             for repair in (name for name, made in repairs if made and self._repairing):
                 _REPAIRS.labels(model, repair).inc()
-        for kind in ("prompt", "cached", "completion", "reasoning"):
-            if (count := getattr(entry.usage, f"{kind}_tokens")) > 0:
+        usage = record.usage
+        tokens = {
+            "prompt": usage.prompt_tokens,
+            "cached": usage.cached_tokens,
+            "completion": usage.completion_tokens,
+            "reasoning": usage.reasoning_tokens,
+        }
+        for kind, count in tokens.items():
+            if count > 0:
                 _TOKENS.labels(model, kind).inc(count)
-        for labels, count in entry.detections.items():
+        for labels, count in record.detections.items():
             DETECTIONS.labels(*labels).inc(count)
-        if entry.first_seconds is not None:
-            _FIRST.labels(model).observe(entry.first_seconds)
-        _WHOLE.labels(model).observe(entry.seconds)
+        if record.first_seconds is not None:
+            _FIRST.labels(model).observe(record.first_seconds)
+        _WHOLE.labels(model).observe(record.seconds)
 
 
 class _Now(Collector):
     """What is read when it is asked for."""
 
-    def __init__(self, engines: "Mapping[str, Engine]") -> None:
-        self._engines = engines
+    def __init__(self, loads: Mapping[str, EngineLoad]) -> None:
+        self._loads = loads
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         yield GaugeMetricFamily(
@@ -90,22 +95,19 @@ class _Now(Collector):
             "lastword_engine_requests", "Running, or queued.", labels=labels
         )
         blocks = GaugeMetricFamily("lastword_kv_blocks", "The KV cache.", labels=labels)
-        for name, engine in self._engines.items():
-            for family, counts in (
-                (requests, engine.requests()),
-                (blocks, engine.scheduler.pool.counts()),
-            ):
+        for name, load in self._loads.items():
+            for family, counts in ((requests, load.requests), (blocks, load.kv_blocks)):
                 for state, count in counts.items():
                     family.add_metric([name, state], count)
         yield from (requests, blocks)
 
 
-def render(engines: "Mapping[str, Engine]") -> bytes:
+def render(loads: Mapping[str, EngineLoad]) -> bytes:
     registry = prometheus.CollectorRegistry()
     if SHARED_FOLDER in os.environ:  # One process's own figures would mislead.
         multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
     else:
-        parts: Iterable[Any] = _OWN, _Now(engines), prometheus.PROCESS_COLLECTOR
+        parts: Iterable[Any] = _OWN, _Now(loads), prometheus.PROCESS_COLLECTOR
         for part in parts:
             registry.register(part)
     return prometheus.generate_latest(registry)

@@ -17,18 +17,21 @@ import uvloop
 from aiohttp import web
 
 from lastword import logs
-from lastword.backends.model import Backend
+from lastword.backends.model import Model
+from lastword.backends.registry import Registry
 from lastword.core.errors import LastwordError
 from lastword.server.access import Access, is_loopback
-from lastword.server.app import make_app
+from lastword.server.app import Extension, make_app
 from lastword.server.config import Config
 from lastword.server.listener import listening
-from lastword.server.models import Models
+from lastword.server.models import registry_of
 from lastword.server.workers import run_workers
 from lastword.settings import secret
 
 
-def run(config: Config, keys: Sequence[str], *, no_auth: bool) -> None:
+def run(
+    config: Config, keys: Sequence[str], extensions: Sequence[Extension], *, no_auth: bool
+) -> None:
     """Serve until SIGINT or SIGTERM."""
     if not all(key.strip() for key in keys):
         raise LastwordError("--api-key is empty")
@@ -45,31 +48,31 @@ def run(config: Config, keys: Sequence[str], *, no_auth: bool) -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     if config.workers == 1:
-        _work(access, config)
+        _work(access, extensions, config)
     else:
-        make_app(Models.configured(config), config, access)  # So that a mistake is reported once.
-        run_workers(config, partial(_work, access))
+        make_app(registry_of(config), config, access)  # So a mistake is reported once.
+        run_workers(config, partial(_work, access, extensions))
 
 
-def _work(access: Access, config: Config) -> None:
+def _work(access: Access, extensions: Sequence[Extension], config: Config) -> None:
     logs.to_stderr(as_json=config.log_format == "json")
     # The engine's thread and the event loop need the GIL often and briefly. This bounds their wait
     # while a worker thread renders a long prompt or prepares a schema.
     sys.setswitchinterval(0.0005)
-    models = Models.configured(config)
-    uvloop.run(_serve(make_app(models, config, access), models, config))
+    registry = registry_of(config)
+    uvloop.run(_serve(make_app(registry, config, access, extensions), registry, config))
 
 
-async def _serve(app: web.Application, models: Models, config: Config) -> None:
+async def _serve(app: web.Application, registry: Registry, config: Config) -> None:
     async def load(url: str) -> None:
-        for name, loader in models.loaders.items():
-            models.provide(name, await _in_background(loader))
+        for name, loader in registry.loaders.items():
+            registry.provide(name, await _in_background(loader))
         gc.freeze()  # What is loaded stays, so later collections need not walk it.
         logs.info(
             "ready",
             url=f"{url}/v1",
             page=f"{url}/",
-            models=",".join(models.names) or None,
+            models=",".join(registry.names) or None,
             pid=os.getpid(),
         )
         await asyncio.Event().wait()
@@ -93,9 +96,9 @@ async def _serve(app: web.Application, models: Models, config: Config) -> None:
         logs.info("stopping", drain_seconds=config.drain_seconds)
 
 
-def _in_background(load: Callable[[], Backend]) -> "asyncio.Future[Backend]":
+def _in_background(load: Callable[[], Model]) -> "asyncio.Future[Model]":
     """In a daemon thread, so that Ctrl-C need not wait for a download."""
-    future: concurrent.futures.Future[Backend] = concurrent.futures.Future()
+    future: concurrent.futures.Future[Model] = concurrent.futures.Future()
 
     def run() -> None:
         try:

@@ -12,24 +12,28 @@ from lastword.core.events import (
     Content,
     Ending,
     Event,
+    Failure,
     Logprobs,
     Reasoning,
     Refusal,
     Text,
     TokenLogprob,
 )
+from lastword.core.markup import Markup
 from lastword.core.request import Request, whole_object
-from lastword.core.splitter import Markup, Phase
+from lastword.core.states import InReasoning
 from lastword.core.token_turn import Utf8Decoder
 from lastword.core.turn import Turn, new_call_id
 
 
 class UpstreamChoice:
-    def __init__(self, index: int, request: Request, layout: Markup, out: list[Event]) -> None:
-        prompt = request.prompts[index // request.n] if request.echo else ""
+    def __init__(self, index: int, request: Request, markup: Markup, out: list[Event]) -> None:
+        prompt = (
+            request.input.prompts[index // request.generation.n] if request.generation.echo else ""
+        )
         # An echoed prompt of token ids has no known end, so only the upstream can apply stops.
         self._echo = len(prompt) if isinstance(prompt, str) else 2**62
-        self.turn = Turn(index, request, layout, out)
+        self.turn = Turn(index, request, markup, out)
         self.ending: Ending | None = None
         """What the upstream said, before any repair."""
         self.said = ""
@@ -43,7 +47,7 @@ class UpstreamChoice:
 
     def text(self, text: str, entries: Sequence[TokenLogprob] = ()) -> None:
         turn = self.turn
-        if entries and self._request.logprobs is not None:
+        if entries and self._request.generation.logprobs is not None:
             self._align(text, entries)
         if self._echo and text:
             turn.relay(Text(turn.choice, text[: self._echo]))
@@ -51,15 +55,14 @@ class UpstreamChoice:
         if text:
             self.deltas += 1
             self.size += len(text)
-            turn.armed = self.deltas > self._request.min_tokens
-            self.reasoning_deltas += bool(turn.splitter and turn.splitter.phase is Phase.REASONING)
+            self.reasoning_deltas += isinstance(turn.state, InReasoning)
             if self._calls:
                 self._pass(text)
             else:
-                turn.write(text)
+                self._write(text)
 
     def event(self, event: Content) -> None:
-        if isinstance(event, Logprobs) and self._request.logprobs is None:
+        if isinstance(event, Logprobs) and self._request.generation.logprobs is None:
             return
         if isinstance(event, Reasoning | Refusal):
             self.deltas += 1
@@ -103,7 +106,7 @@ class UpstreamChoice:
 
     def _give(self, item: Content | str) -> None:
         if isinstance(item, str):
-            self.turn.write(item)
+            self._write(item)
             return
         self.turn.relay(item)
         if isinstance(item, CallStart):
@@ -111,9 +114,12 @@ class UpstreamChoice:
             if so_far := "".join(self._calls[item.index][1]):
                 self.turn.relay(CallArguments(item.choice, item.index, so_far))
 
+    def _write(self, text: str) -> None:
+        self.turn.write(text, stops_count=self.deltas > self._request.generation.min_tokens)
+
     def _align(self, text: str, entries: Sequence[TokenLogprob]) -> None:
         turn = self.turn
-        if not turn.alignment or self._request.echo:
+        if not turn.alignment or self._request.generation.echo:
             turn.relay(Logprobs(turn.choice, tuple(entries)))
             return
         exact = b"".join(entry.token for entry in entries) == text.encode()
@@ -123,7 +129,7 @@ class UpstreamChoice:
             turn.alignment.note(entry, start, start + max(1, length if exact else len(text)))
             start += length
 
-    def end(self, ending: Ending, error: RequestError | None = None) -> None:
+    def end(self, ending: Ending) -> None:
         turn, finished = self.turn, ending.cause.finished
         for item in [*(self._deferred or ()), None]:
             if self._live >= 0 and finished and not self._calls[self._live][1]:
@@ -131,14 +137,13 @@ class UpstreamChoice:
             if item is not None:
                 self._give(item)
         if finished and not all(map(self.whole, range(len(self._calls)))):
-            ending = Ending(Cause.ERROR)
-            error = RequestError("the upstream finished with a malformed tool call", status=502)
+            message = "the upstream finished with a malformed tool call"
+            ending = Failure.of(RequestError(message, status=502))
         elif finished and self._refused:
             ending = replace(ending, cause=Cause.GUARDRAIL)
         elif ending.cause is Cause.STOP_SEQUENCE and isinstance(ending.matched, str):
-            turn.armed = True
             if ending.matched in self._request.text_stops and not self._calls:
                 turn.write(
                     ending.matched
                 )  # The gate settles rivals, and keeps the stop if asked to.
-        turn.end(ending, error, empty=ending.cause.at_limit and not self.deltas)
+        turn.end(ending, has_tokens=self.deltas > 0 or not ending.cause.at_limit)

@@ -7,16 +7,15 @@ from typing import Any
 
 import aiohttp
 import msgspec
-from msgspec.structs import replace
 
 from lastword import logs
-from lastword.backends.model import Stream, collect
+from lastword.backends.model import Health, Model, Stream
+from lastword.backends.streams import collect
 from lastword.backends.validation import validated
 from lastword.core.errors import RequestError
 from lastword.core.events import End, Event, Extra, Json, Usage
-from lastword.core.limits import Limits
-from lastword.core.request import Request
-from lastword.core.splitter import Markup
+from lastword.core.markup import Markup
+from lastword.core.request import Control, Request
 from lastword.formats.records import format_named
 from lastword.http_client import Client, Closed, read_at_most
 from lastword.protocols.codec import encode
@@ -47,23 +46,23 @@ _DIALECTS = {
 }
 
 
-class Upstream:
-    """Implements `Backend`. It is always read as a stream, and never sees the caller's key."""
+class Upstream(Model):
+    """It is always read as a stream, and never sees the caller's key."""
 
-    ready = True
+    repairs_endings = True
 
     def __init__(
         self,
         settings: UpstreamSettings,
         key: str | None,
-        limits: Limits,
+        event_bytes: int,
         on_failure: Callable[[], None] = lambda: None,
     ) -> None:
         self._on_failure = on_failure
         self.replicas = Replicas(settings.urls, settings.rest_seconds)
         self._settings = settings
         self._key = key
-        self._limits = limits
+        self._event_bytes = event_bytes
         self._dialect = _DIALECTS[settings.protocol]
         self._format = format_named(settings.format) if settings.format else None
         self._client = Client(settings.connect_seconds, settings.silence_seconds, settings.tls)
@@ -71,25 +70,25 @@ class Upstream:
     async def close(self) -> None:
         await self._client.close()
 
-    async def health(self) -> Json:
+    async def health(self) -> Health:
         """That of its best replica."""
         urls = [self._settings.health_url or r.url.removesuffix("/v1") for r in self.replicas.all]
-        results = await asyncio.gather(*map(self._client.health, urls))
-        return min(results, key=lambda result: result["status"] != "HEALTHY")
+        results = map(Health, await asyncio.gather(*map(self._client.health_status, urls)))
+        return max(results, key=lambda health: health.is_good)
 
     def fingerprint(self, request: Request) -> Any:
         body = self._body(request)
         body["messages"] = [sorted(message.items()) for message in body.get("messages", ())]
-        headers = request.origin.passed | self._dialect.headers(request, None)
-        own = (request.text_stops, request.include_stop, headers)
+        headers = {**request.envelope.origin.passed, **self._dialect.headers(request, None)}
+        own = (request.text_stops, request.generation.include_stop, headers)
         return self._settings, sorted(body.items()), own
 
     def reading(self, request: Request) -> ReplyReader:
         distrust = self._dialect.mislabels and not self._settings.trust_finish_reason
-        relay = Relay(request, self._layout(request), distrust=distrust)
-        return ReplyReader(self._dialect, relay, self._limits.upstream_event_bytes)
+        relay = Relay(request, self._markup(request), distrust=distrust)
+        return ReplyReader(self._dialect, relay, self._event_bytes)
 
-    def generate(self, request: Request) -> Stream:
+    def generate(self, request: Request, control: Control) -> Stream:
         return validated(request, self._generate(request))
 
     async def _generate(self, request: Request) -> Stream:
@@ -112,7 +111,7 @@ class Upstream:
                     index, why = self.replicas.all.index(replica), _why(error)
                     logs.warning(
                         "upstream failed",
-                        id=request.id,
+                        id=request.envelope.id,
                         replica=index,
                         status=error.status,
                         why=why,
@@ -133,32 +132,26 @@ class Upstream:
                 await self._fetch("/messages/count_tokens", request, data), "input_tokens"
             )
         # Chat has no way to count, but a reply of one token comes with the exact figure.
-        request = replace(request, max_tokens=1, stop=())
+        request = request.with_generation(max_tokens=1, stop=())
         return (await collect(request, self._generate(request))).usage.prompt_tokens
 
-    async def model_names(self) -> list[str]:
+    async def passed_names(self) -> list[str]:
         listed = (await self._fetch("/models", None, None)).get("data") or ()
         return [str(card.get("id")) for card in listed if isinstance(card, dict)]
 
     def _body(self, request: Request) -> Json:
-        name = self._settings.model or request.model
+        name = self._settings.model or request.envelope.model
         return ({"model": name} if name else {}) | self._dialect.body(request, self._settings)
 
-    def _layout(self, request: Request) -> Markup:
-        if not self._format or request.prompts:
+    def _markup(self, request: Request) -> Markup:
+        if not self._format or request.input.prompts:
             return Markup()
         switches = (
-            request.template_arguments.get(name) for name in ("enable_thinking", "thinking")
+            request.input.template_arguments.get(name) for name in ("enable_thinking", "thinking")
         )
-        thinks = False not in (request.thinking, *switches) and not request.prefill
-        tools = request.callable_tools
-        return Markup(
-            reasoning=self._format.reasoning,
-            starts_open=self._settings.reasoning_starts_open and thinks,
-            calls=self._format.calls if tools else None,
-            tools=tools,
-            constrained=request.constraint is not None,
-        )
+        thinks = False not in (request.generation.thinking, *switches) and not request.input.prefill
+        starts_open = self._settings.reasoning_starts_open and thinks
+        return Markup.of(request, self._format, may_reason=True, starts_open=starts_open)
 
     async def _fetch(self, path: str, request: Request | None, data: bytes | None) -> Json:
         *others, last = self.replicas.order(request)
@@ -173,7 +166,7 @@ class Upstream:
         async with self._post(replica, path, request, data) as response:
             try:
                 return msgspec.json.decode(
-                    await read_at_most(response, self._limits.upstream_event_bytes), type=Json
+                    await read_at_most(response, self._event_bytes), type=Json
                 )
             except msgspec.DecodeError:
                 raise RequestError(f"the upstream's {path} is not JSON", status=502) from None
@@ -184,7 +177,7 @@ class Upstream:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A GET if there is no data. Leaving before the body's end closes the connection."""
         own = {"content-type": "application/json", **self._dialect.headers(request, self._key)}
-        headers = request.origin.passed | own if request else own
+        headers = {**request.envelope.origin.passed, **own} if request else own
         try:
             response = await self._client.send(replica.url + path, headers, data)
             async with response:

@@ -1,6 +1,6 @@
 """What the client needs to know about an upstream's protocol."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,7 @@ class Dialect:
 
 
 def refuse(names: Iterable[str], protocol: str) -> None:
-    for name in names:
+    if name := next(iter(names), None):
         raise RequestError(f"{name} cannot be passed to this model's {protocol} upstream", name)
 
 
@@ -34,7 +34,7 @@ def image_url(part: Attachment, protocol: str) -> str:
     return part.url or ""
 
 
-def without(body: Json, *names: str) -> Json:
+def without(body: Mapping[str, Any], *names: str) -> Json:
     """Also without `detectors`, which are for this server alone."""
     return {key: value for key, value in body.items() if key not in names and key != "detectors"}
 

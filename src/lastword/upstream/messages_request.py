@@ -20,7 +20,11 @@ def path(_: Request) -> str:
 
 
 def headers(request: Request | None, key: str | None) -> dict[str, str]:
-    own = request.origin.headers if request and request.origin.protocol == NAME else {}
+    own = (
+        request.envelope.origin.headers
+        if request and request.envelope.origin.protocol == NAME
+        else {}
+    )
     return {"anthropic-version": "2023-06-01", **own, **({"x-api-key": key} if key else {})}
 
 
@@ -29,8 +33,8 @@ def streaming(_: Request) -> Json:
 
 
 def body(request: Request, settings: UpstreamSettings) -> Json:
-    if request.origin.protocol == NAME:
-        fields = without(request.origin.body, "model", "stream", "stop_sequences")
+    if request.envelope.origin.protocol == NAME:
+        fields = without(request.envelope.origin.body, "model", "stream", "stop_sequences")
     else:
         fields = _translated(request, settings)
     # Anthropic refuses a stop that is only whitespace. Those are enforced here, like all others.
@@ -40,57 +44,59 @@ def body(request: Request, settings: UpstreamSettings) -> Json:
 
 
 def _translated(request: Request, settings: UpstreamSettings) -> Json:
-    sampling = msgspec.to_builtins(request.sampling)
-    constraint = request.constraint
+    sampling = msgspec.to_builtins(request.generation.sampling)
+    constraint = request.generation.constraint
     asked = {
-        "prompt": request.prompts,
-        "n": request.n > 1,
-        "logprobs": request.logprobs is not None,
-        "min_tokens": request.min_tokens,
-        "ignore_eos": request.ignore_eos,
-        "stop_token_ids": request.stop_token_ids,
+        "prompt": request.input.prompts,
+        "n": request.generation.n > 1,
+        "logprobs": request.generation.logprobs is not None,
+        "min_tokens": request.generation.min_tokens,
+        "ignore_eos": request.generation.ignore_eos,
+        "stop_token_ids": request.generation.stop_token_ids,
         "structured_outputs": constraint and constraint.kind != "json",
         **{name: value for name, value in sampling.items() if name not in _CARRIED},
         "seed": "seed" in sampling,
         "repetition_penalty": sampling.get("repetition_penalty", 1) != 1,
     }
-    refuse([*request.foreign, *(name for name, value in asked.items() if value)], "Messages")
-    leading = next((i for i, m in enumerate(request.messages) if m.role != "system"), 0)
-    effort = request.reasoning_effort if request.thinking else None
+    refuse(
+        [*request.generation.foreign, *(name for name, value in asked.items() if value)], "Messages"
+    )
+    leading = next((i for i, m in enumerate(request.input.messages) if m.role != "system"), 0)
+    effort = request.generation.reasoning_effort if request.generation.thinking else None
     config = present(
         format={"type": "json_schema", "schema": constraint.source} if constraint else None,
         effort="low" if effort == "minimal" else effort,
     )
     return present(
-        system="\n\n".join(message.text for message in request.messages[:leading]) or None,
-        messages=_turns(request.messages[leading:]),
+        system="\n\n".join(message.text for message in request.input.messages[:leading]) or None,
+        messages=_turns(request.input.messages[leading:]),
         max_tokens=settings.default_max_tokens
-        if request.max_tokens is None
-        else request.max_tokens,
+        if request.generation.max_tokens is None
+        else request.generation.max_tokens,
         thinking=_thinking(request),
         output_config=config or None,
-        chat_template_kwargs=request.template_arguments or None,
+        chat_template_kwargs=request.input.template_arguments or None,
         **{name: sampling.get(name) for name in _CARRIED},
         **_tool_fields(request),
     )
 
 
 def _thinking(request: Request) -> Json | None:
-    if request.thinking is False or request.thinking_budget == 0:
+    if request.generation.thinking is False or request.generation.thinking_budget == 0:
         return {"type": "disabled"}
-    if request.thinking_budget:
-        return {"type": "enabled", "budget_tokens": request.thinking_budget}
-    return {"type": "adaptive"} if request.thinking else None
+    if request.generation.thinking_budget:
+        return {"type": "enabled", "budget_tokens": request.generation.thinking_budget}
+    return {"type": "adaptive"} if request.generation.thinking else None
 
 
 def _tool_fields(request: Request) -> Json:
-    if not (tools := request.callable_tools or request.tools):
+    if not (tools := request.callable_tools or request.input.tools):
         return {}
     choice = present(
-        type=_CHOICES.get(request.tool_choice, request.tool_choice.value),
-        name=tools[0].name if request.tool_choice is ToolChoice.NAMED else None,
+        type=_CHOICES.get(request.generation.tool_choice, request.generation.tool_choice.value),
+        name=tools[0].name if request.generation.tool_choice is ToolChoice.NAMED else None,
         disable_parallel_tool_use=True
-        if request.callable_tools and not request.parallel_calls
+        if request.callable_tools and not request.generation.parallel_calls
         else None,
     )
     declared = [

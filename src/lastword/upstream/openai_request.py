@@ -6,13 +6,14 @@ import msgspec
 
 from lastword.core.events import Json
 from lastword.core.request import Attachment, Constraint, Message, Request, Tool, ToolChoice
-from lastword.protocols.chat import call_body, message_body
+from lastword.protocols.chat.reply import call_body
+from lastword.protocols.chat.request import message_body
 from lastword.settings import UpstreamSettings
 from lastword.upstream.dialect import image_url, present, refuse, without
 
 
 def path(request: Request) -> str:
-    return "/completions" if request.prompts else "/chat/completions"
+    return "/completions" if request.input.prompts else "/chat/completions"
 
 
 def headers(_: Request | None, key: str | None) -> dict[str, str]:
@@ -20,25 +21,35 @@ def headers(_: Request | None, key: str | None) -> dict[str, str]:
 
 
 def streaming(request: Request) -> Json:
-    running = {"continuous_usage_stats": True} if request.running_usage else {}
+    running = {"continuous_usage_stats": True} if request.delivery.running_usage else {}
     return {"stream": True, "stream_options": {"include_usage": True, **running}}
 
 
 def body(request: Request, settings: UpstreamSettings) -> Json:
-    if request.origin.protocol in ("chat", "completions"):
+    if request.envelope.origin.protocol in ("chat", "completions"):
         own = ("model", "stream", "stream_options", "stop", "include_stop_str_in_output")
-        refuse((name for name in request.foreign if name.startswith("tools")), "Chat")
-        fields = without(request.origin.body, *own)
-        if request.messages:
-            fields["messages"] = list(map(_with_whole_calls, fields["messages"], request.messages))
-        if request.constraint and (fields.get("response_format") or {}).get("schema"):
-            fields["response_format"] = _response_format(request.constraint)  # Few know that form.
+        refuse((name for name in request.generation.foreign if name.startswith("tools")), "Chat")
+        fields = without(request.envelope.origin.body, *own)
+        if request.input.messages:
+            fields["messages"] = list(
+                map(_with_whole_calls, fields["messages"], request.input.messages)
+            )
+        if request.generation.constraint and (fields.get("response_format") or {}).get("schema"):
+            fields["response_format"] = _response_format(
+                request.generation.constraint
+            )  # Few know that form.
     else:
         fields = _translated(request)
     # An upstream may stop inside reasoning, lose the text that it held back, and need not name the
     # match. But only it knows where the echo of a prompt of token ids ends.
-    blind = request.echo and not all(isinstance(prompt, str) for prompt in request.prompts)
-    if request.text_stops and (blind or settings.forward_stops) and not request.include_stop:
+    blind = request.generation.echo and not all(
+        isinstance(prompt, str) for prompt in request.input.prompts
+    )
+    if (
+        request.text_stops
+        and (blind or settings.forward_stops)
+        and not request.generation.include_stop
+    ):
         fields["stop"] = request.text_stops
     return fields
 
@@ -62,27 +73,27 @@ def _entries(messages: tuple[Message, ...]) -> list[Json]:
 
 
 def _translated(request: Request) -> Json:
-    refuse(request.foreign, "Chat")
+    refuse(request.generation.foreign, "Chat")
     arguments = present(
-        enable_thinking=request.thinking
-        if not request.reasoning_effort or request.thinking is False
+        enable_thinking=request.generation.thinking
+        if not request.generation.reasoning_effort or request.generation.thinking is False
         else None
     )
     fields = present(
-        messages=_entries(request.messages),
-        max_tokens=request.max_tokens,
-        reasoning_effort=request.reasoning_effort,
-        thinking_token_budget=request.thinking_budget,
-        chat_template_kwargs=arguments | request.template_arguments or None,
-        **msgspec.to_builtins(request.sampling),
+        messages=_entries(request.input.messages),
+        max_tokens=request.generation.max_tokens,
+        reasoning_effort=request.generation.reasoning_effort,
+        thinking_token_budget=request.generation.thinking_budget,
+        chat_template_kwargs={**arguments, **request.input.template_arguments} or None,
+        **msgspec.to_builtins(request.generation.sampling),
     )
-    if request.prefill:
+    if request.input.prefill:
         fields |= {"continue_final_message": True, "add_generation_prompt": False}
-    if request.logprobs is not None:
-        fields |= {"logprobs": True, "top_logprobs": request.logprobs}
-    if request.constraint:
-        fields["response_format"] = _response_format(request.constraint)
-    if request.tools:
+    if request.generation.logprobs is not None:
+        fields |= {"logprobs": True, "top_logprobs": request.generation.logprobs}
+    if request.generation.constraint:
+        fields["response_format"] = _response_format(request.generation.constraint)
+    if request.input.tools:
         fields |= _tool_fields(request)
     return fields
 
@@ -97,13 +108,13 @@ def _tool_fields(request: Request) -> Json:
         strict = {"strict": True} if tool.strict else {}
         return {"type": "function", "function": tool.declaration()["function"] | strict}
 
-    tools = request.callable_tools or request.tools
+    tools = request.callable_tools or request.input.tools
     fields: Json = {"tools": list(map(declared, tools))}
-    if request.tool_choice is ToolChoice.NAMED:
+    if request.generation.tool_choice is ToolChoice.NAMED:
         fields["tool_choice"] = {"type": "function", "function": {"name": tools[0].name}}
-    elif request.tool_choice is not ToolChoice.AUTO:
-        fields["tool_choice"] = request.tool_choice.value
-    return fields if request.parallel_calls else fields | {"parallel_tool_calls": False}
+    elif request.generation.tool_choice is not ToolChoice.AUTO:
+        fields["tool_choice"] = request.generation.tool_choice.value
+    return fields if request.generation.parallel_calls else fields | {"parallel_tool_calls": False}
 
 
 def _entry(message: Message) -> Json:

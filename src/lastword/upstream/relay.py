@@ -11,10 +11,11 @@ from lastword.core.events import (
     Ending,
     Event,
     Extra,
+    Failure,
     Usage,
 )
+from lastword.core.markup import Markup
 from lastword.core.request import Request
-from lastword.core.splitter import Markup
 from lastword.upstream.choice import UpstreamChoice
 
 _REASONS = {
@@ -32,16 +33,18 @@ _PLAIN = {"stop", "length", "tool_calls", "end_turn", "tool_use", "max_tokens", 
 class Relay:
     """A dialect's reader tells it what the upstream said. `take` gives the clean events."""
 
-    def __init__(self, request: Request, layout: Markup, *, distrust: bool) -> None:
+    def __init__(self, request: Request, markup: Markup, *, distrust: bool) -> None:
         """`distrust` says that a finish reason may hide a reply that the limit cut."""
         self.usage: Usage | None = None
         self.done = False
         self._request = request
         self._out: list[Event] = []
         self._strands = [
-            UpstreamChoice(i, request, layout, self._out) for i in range(request.choices)
+            UpstreamChoice(i, request, markup, self._out) for i in range(request.choices)
         ]
-        self._distrust = distrust and request.choices == 1 and request.max_tokens is not None
+        self._distrust = (
+            distrust and request.choices == 1 and request.generation.max_tokens is not None
+        )
         self._open = set(self._strands)
         self._held: list[Event] = []
 
@@ -63,7 +66,9 @@ class Relay:
 
     def count(self, usage: Usage) -> None:
         self.usage = usage
-        if self._request.running_usage or not any(strand.deltas for strand in self._strands):
+        if self._request.delivery.running_usage or not any(
+            strand.deltas for strand in self._strands
+        ):
             self._out.append(usage)
 
     def finish(
@@ -81,12 +86,12 @@ class Relay:
         strand.ending = Ending(cause, upstream_reason=None if reason in _PLAIN else reason)
         if isinstance(own, dict) and own.get("cause") in tuple(Cause):
             strand.ending = msgspec.convert(own, Ending)
-        elif cause is Cause.END_OF_TURN and matched in self._request.stop:
+        elif cause is Cause.END_OF_TURN and matched in self._request.generation.stop:
             strand.ending = Ending(Cause.STOP_SEQUENCE, str(matched))
         elif (
             cause is Cause.END_OF_TURN
             and isinstance(matched, int)
-            and matched in self._request.stop_token_ids
+            and matched in self._request.generation.stop_token_ids
         ):
             strand.ending = Ending(Cause.STOP_TOKEN, matched)
         self._open.discard(strand)
@@ -114,7 +119,7 @@ class Relay:
             if strand.ending:
                 strand.end(self._repaired(strand, strand.ending))
             else:
-                strand.end(Ending(Cause.ERROR), error)
+                strand.end(Failure.of(error))
         usage, estimated = self._final_usage(complete=complete)
         self._out += self._held
         if estimated:
@@ -130,7 +135,7 @@ class Relay:
         return events
 
     def _repaired(self, strand: UpstreamChoice, ending: Ending) -> Ending:
-        limit, usage = self._request.max_tokens, self.usage
+        limit, usage = self._request.generation.max_tokens, self.usage
         at_limit = usage is not None and limit is not None and usage.completion_tokens >= limit
         if at_limit and ending.cause.finished and not strand.tracks_causes:
             return Ending(Cause.MAX_TOKENS, upstream_reason=strand.said, inferred=True)

@@ -50,8 +50,8 @@ def _prefix(request: Request | None) -> int:
     """Of the system text, if that is long enough to be worth sharing, and else of the first turn too."""
     if not request:
         return 0
-    text = str(request.prompts[0][:_PREFIX]) if request.prompts else ""
-    for message in request.messages:
+    text = str(request.input.prompts[0][:_PREFIX]) if request.input.prompts else ""
+    for message in request.input.messages:
         text += message.text[:_PREFIX]
         if message.role != "system" or len(text) >= _PREFIX // 4:
             break

@@ -14,7 +14,6 @@ from pydantic import BaseModel, Field
 
 from lastword import Generator
 from lastword.core.request import ToolCall
-from lastword.formats.probes import markers_of
 from lastword.formats.records import FORMATS
 from tests.support.scripted import EOS, scripted
 from tests.support.serving import HI, calls_of, reasoning_of, tool
@@ -300,7 +299,7 @@ def test_arguments_stream_as_they_are_made(saying):
 @pytest.mark.parametrize("mode", ["auto", "strict", "required"])
 def test_each_formats_grammar_accepts_what_the_format_writes(name, as_tokens, mode):
     record, arguments = FORMATS[name], '{"s": "a\\n<b> \\"c\\"", "e": "x", "n": [1, 2]}'
-    markers = sorted(markers_of(record)) if as_tokens else []
+    markers = sorted(record.markers) if as_tokens else []
     probe = scripted(markers=markers, format=name)
     probe.engine.close()
     text = record.calls.write([ToolCall("", "get", arguments)] * 2)

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from lastword import Generator
 from lastword.core.request import ToolCall
 from lastword.core.syntax import Tags
-from lastword.formats.probes import markers_of
 from lastword.formats.records import FORMATS
 from tests.support import schemas
 from tests.support.scripted import scripted
@@ -50,7 +49,7 @@ def test_an_answer_has_the_same_value_with_and_without_its_schema(example):
 )
 def test_a_call_has_the_same_arguments_free_strict_and_forced(name, example, as_tokens):
     syntax = FORMATS[name].calls
-    markers = sorted(markers_of(FORMATS[name])) if as_tokens else []
+    markers = sorted(FORMATS[name].markers) if as_tokens else []
     arguments = example.text
     if isinstance(syntax.body, Tags):  # These are written anew, and 1e3 would become 1000.0.
         arguments = json.dumps(json.loads(arguments, parse_float=plainest))

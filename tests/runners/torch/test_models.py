@@ -92,7 +92,7 @@ def test_a_sequence_that_loses_its_place_is_computed_again(tmp_path, name):
         prompts = [tiny.TOKENS[start : start + 250] for start in range(12)]
         together = [each.token_ids for each in generator.generate_many(prompts, **options)]
         assert together == [generator.generate(each, **options).token_ids for each in prompts]
-        states = getattr(generator._backend.engine.runner, "_states", None)
+        states = getattr(generator._model.engine.runner, "_states", None)
         eventually(lambda: not states)
 
 

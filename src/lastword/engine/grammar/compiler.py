@@ -11,8 +11,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from msgspec import Struct
 
 from lastword.core.errors import RequestError
+from lastword.core.markup import Markup
 from lastword.core.request import Constraint, Request, Tool, ToolChoice
-from lastword.core.splitter import Markup
 from lastword.core.syntax import CallSyntax
 from lastword.core.token_turn import Vocabulary
 from lastword.engine.grammar.graph import Detail
@@ -69,7 +69,7 @@ class Compiled(NamedTuple):
     unenforced: tuple[str, ...]
 
 
-class _Spelling:
+class _TokenizerAdapter:
     """The vocabulary as llguidance wants it. Text never becomes a special token or a marker."""
 
     bos_token_id = None
@@ -103,28 +103,33 @@ class Grammars:
         self._syntax = syntax
         self._marker_ids = {spelling: token for token, spelling in vocabulary.markers.items()}
         self._lock = threading.Lock()
-        self._lexicon: LLTokenizer | None = None
+        self._llg_tokenizer: LLTokenizer | None = None
         self._cached = lru_cache(maxsize=64)(self._compile_encoded)
 
-    def rules(self, request: Request, layout: Markup) -> Rules | None:
+    def rules(self, request: Request, markup: Markup) -> Rules | None:
         """None if nothing has to be enforced."""
-        budget = _thinking_budget(request) if layout.reasoning else None
+        budget = _thinking_budget(request) if markup.reasoning else None
         forbidden = []
-        if (syntax := self._syntax) and request.tools and request.tool_choice is ToolChoice.NONE:
+        if (
+            (syntax := self._syntax)
+            and request.input.tools
+            and request.generation.tool_choice is ToolChoice.NONE
+        ):
             forbidden = [syntax.opener, syntax.before_name] if syntax.bare else [syntax.opener]
-        demand = _demand_of(request, layout)
+        demand = _demand_of(request, markup)
         has_grammar = bool(demand.constraint or demand.tools)
         if not (has_grammar or forbidden or budget is not None):
             return None
         compiled = self._cached(msgspec.json.encode(demand)) if has_grammar else None
-        reasoning, encode = layout.reasoning, self._tokenizer.encode_within
+        reasoning, encode = markup.reasoning, self._tokenizer.encode_within
         return Rules(
             vocabulary=self._vocabulary,
+            markup=markup,
             answer=compiled.matcher if compiled and demand.binds_answer else None,
             calls=compiled.matcher if compiled and not demand.binds_answer else None,
             after_numbers=self._after_numbers if compiled and demand.is_json else None,
             is_exact=bool(demand.exact_parts),
-            encode=self.lexicon().tokenize_str if compiled else encode,
+            encode=self.llg_tokenizer().tokenize_str if compiled else encode,
             opening=encode(reasoning.opening) if reasoning else [],
             closing=encode(reasoning.closing) if reasoning else [],
             budget=budget,
@@ -132,14 +137,14 @@ class Grammars:
             unenforced=compiled.unenforced if compiled else (),
         )
 
-    def lexicon(self) -> LLTokenizer:
+    def llg_tokenizer(self) -> LLTokenizer:
         with self._lock:
-            if self._lexicon is None:
-                spelling = TokenizerWrapper(_Spelling(self._tokenizer, self._vocabulary))
-                self._lexicon = LLTokenizer(
+            if self._llg_tokenizer is None:
+                spelling = TokenizerWrapper(_TokenizerAdapter(self._tokenizer, self._vocabulary))
+                self._llg_tokenizer = LLTokenizer(
                     spelling, eos_token=sorted(self._vocabulary.eos) or None
                 )
-            return self._lexicon
+            return self._llg_tokenizer
 
     @cached_property
     def _after_numbers(self) -> int:
@@ -173,8 +178,8 @@ class Grammars:
             grammar = writer.lark.grammar(self._start_rule(writer, demand))
         except TooLargeError as error:
             raise _CompileError(error) from None
-        matcher = LLMatcher(self.lexicon(), grammar, log_level=0, limits=_LIMITS)
-        _rehearse(matcher, self.lexicon())
+        matcher = LLMatcher(self.llg_tokenizer(), grammar, log_level=0, limits=_LIMITS)
+        _rehearse(matcher, self.llg_tokenizer())
         if matcher.is_error():
             raise _CompileError(re.sub(r"\s+", " ", matcher.get_error())[:500])
         matcher.reset()
@@ -193,31 +198,33 @@ class Grammars:
 
 
 def _thinking_budget(request: Request) -> int | None:
-    if request.thinking_budget is not None:
-        return request.thinking_budget
-    if request.thinking is False:
+    if request.generation.thinking_budget is not None:
+        return request.generation.thinking_budget
+    if request.generation.thinking is False:
         return 0  # This closes a block that the template opens even so.
-    return EFFORT_BUDGETS.get(request.reasoning_effort or "")
+    return EFFORT_BUDGETS.get(request.generation.reasoning_effort or "")
 
 
-def _demand_of(request: Request, layout: Markup) -> _Demand:
-    forced = request.tool_choice.forced
+def _demand_of(request: Request, markup: Markup) -> _Demand:
+    forced = request.generation.tool_choice.forced
     tools = tuple(
         Tool(tool.name, None, tool.parameters if forced or tool.strict else None, tool.strict)
-        for tool in (layout.tools if layout.calls else ())
+        for tool in (markup.tools if markup.calls else ())
     )
-    several = request.parallel_calls and request.tool_choice is not ToolChoice.NAMED
-    return _Demand(request.constraint, tools, forced, several)
+    several = (
+        request.generation.parallel_calls and request.generation.tool_choice is not ToolChoice.NAMED
+    )
+    return _Demand(request.generation.constraint, tools, forced, several)
 
 
-def _rehearse(matcher: LLMatcher, lexicon: LLTokenizer) -> None:
+def _rehearse(matcher: LLMatcher, llg_tokenizer: LLTokenizer) -> None:
     """Walk a little way in: for JSON, into an object and past its first values.
 
     A grammar that is too costly then fails here, not in a step that others share. And the lexer
     states that are built on the way are copied with the matcher.
     """
-    matcher.try_consume_tokens(lexicon.tokenize_str("{"))
-    closers = lexicon.tokenize_str('"') + lexicon.tokenize_str(",")
+    matcher.try_consume_tokens(llg_tokenizer.tokenize_str("{"))
+    closers = llg_tokenizer.tokenize_str('"') + llg_tokenizer.tokenize_str(",")
     for _ in range(_REHEARSAL):
         if matcher.is_stopped() or not (
             mask := int.from_bytes(matcher.compute_bitmask(), "little")

@@ -1,6 +1,13 @@
 """What one choice may write next: grammars, the thinking budget, and forbidden calls.
 
-The guide reads the same phase that labels the text, so a grammar binds the answer and nothing else.
+The guide reads the same state that labels the text, and never changes it. So a grammar binds the
+answer and nothing else. A grammar is in one of two roles:
+
+- An *answer* grammar is *pending* during reasoning, and becomes *active* at the answer's first token.
+- A *call* grammar leaves the model free until it names a tool, and is active for that one call.
+
+For each token the sequence calls `permits` on its draw, then `before`, and once the token has gone
+through the turn, `after`. While `forced` holds tokens, there is no draw.
 """
 
 from collections import deque
@@ -11,13 +18,24 @@ from llguidance import LLMatcher
 
 from lastword.core.errors import RequestError
 from lastword.core.limits import TOOL_NAME
-from lastword.core.splitter import Phase
-from lastword.core.token_turn import TokenTurn, Vocabulary
+from lastword.core.markup import Markup
+from lastword.core.states import (
+    AfterArguments,
+    AtStart,
+    InAnswer,
+    InArguments,
+    InCall,
+    InName,
+    InReasoning,
+)
+from lastword.core.token_turn import Vocabulary
+from lastword.core.turn import Turn
 from lastword.engine.grammar import steering
 
-_MAX_SEPARATORS = 2
 REFUEL_EVERY = 16
 """Tokens between masks that nobody needs. llguidance renews its lexer's budget only with a mask."""
+_MAX_SEPARATORS = 2
+"""Newlines that may come between a reasoning block and a constrained answer."""
 _TAIL = 64
 """Bytes of context that are enough to see a marker being spelled out."""
 
@@ -27,6 +45,7 @@ class Rules:
     """What a request's choices share. Its matchers are only ever copied."""
 
     vocabulary: Vocabulary
+    markup: Markup
     answer: LLMatcher | None
     """Binds the whole answer."""
     calls: LLMatcher | None
@@ -37,45 +56,56 @@ class Rules:
     """Some part is strict, or is no schema. Any other grammar is dropped if it becomes too costly."""
     encode: Callable[[str], list[int]]
     opening: list[int]
+    """The tokens that open a reasoning block."""
     closing: list[int]
     budget: int | None
+    """Tokens of reasoning after which `closing` is forced."""
     forbidden: list[bytes]
+    """Text that would open a call, when no call is allowed."""
     unenforced: tuple[str, ...]
 
 
 class Guide:
-    def __init__(self, rules: Rules, turn: TokenTurn) -> None:
+    def __init__(self, rules: Rules, turn: Turn) -> None:
         self.forced: deque[int] = deque()
         """The tokens that come next, whatever the logits say."""
+        self.unenforced = rules.unenforced
         self._rules = rules
         self._turn = turn
-        self._splitter = turn.turn.splitter
-        self._waiting = rules.answer.deep_copy() if rules.answer else None
+        self._pending = rules.answer.deep_copy() if rules.answer else None
         self._active: LLMatcher | None = None
-        self._phase = turn.phase
-        self._calls = self._thought = self._separators = 0
+        self._state_before = turn.state
+        self._tokens = 0
+        self._reasoning_tokens = 0
+        self._separators = 0
+        self._calls_seen = 0
         self._tail = b""
-        turn.turn.unenforced = rules.unenforced
-        if self._phase is Phase.ANSWER:
-            self._bind()
-        self._look_ahead()
+        if isinstance(turn.state, InAnswer):
+            self._activate()
+        self._find_forced()
+
+    @property
+    def is_binding(self) -> bool:
+        """Whether the grammar of the whole answer has taken over."""
+        return self._rules.answer is not None and self._pending is None
 
     def permits(self, token: int) -> bool:
-        rules, phase = self._rules, self._turn.phase
-        piece = rules.vocabulary.pieces[token]
+        vocabulary, state = self._rules.vocabulary, self._turn.state
+        piece = vocabulary.pieces[token]
         if self._active:
-            return _accepts(self._active, token)
-        if self._waiting:
-            if phase is Phase.REASONING:
-                return token not in rules.vocabulary.eos and not self._overshoots(piece)
-            return self._precedes_answer(token) or _accepts(self._waiting, token)
-        if phase is not Phase.REASONING and any(
-            text in self._tail[1 - len(text) :] + piece for text in rules.forbidden
-        ):
+            return _accepts(self._active, [token])
+        if isinstance(state, InReasoning):
+            evades_grammar = token in vocabulary.eos or self._runs_past_closer(piece)
+            return not (self._pending and evades_grammar)
+        if self._pending:
+            return self._precedes_answer(token) or _accepts(self._pending, [token])
+        if any(text in self._tail[1 - len(text) :] + piece for text in self._rules.forbidden):
             return False
-        if phase is Phase.CALL and not TOOL_NAME.match(piece.decode(errors="replace")):
-            matcher = self._after_name()
-            return matcher is None or _accepts(matcher, token)
+        ends_name = isinstance(state, InCall) and not TOOL_NAME.match(
+            piece.decode(errors="replace")
+        )
+        if ends_name and (matcher := self._grammar_after_name()):
+            return _accepts(matcher, [token])
         return True
 
     def steer(self, refused: int) -> bool:
@@ -83,77 +113,64 @@ class Guide:
         matcher, rules = self._active, self._rules
         if not matcher or rules.after_numbers is None:
             return False
-
-        def accepts(text: str) -> bool:
-            tokens = rules.encode(text)
-            return matcher.validate_tokens(tokens) == len(tokens)
-
-        if text := steering.substitute(rules.vocabulary.pieces[refused], self._tail, accepts):
+        text = steering.substitute(
+            rules.vocabulary.pieces[refused],
+            self._tail,
+            lambda text: _accepts(matcher, rules.encode(text)),
+        )
+        if text:
             self.forced.extend(rules.encode(text))
         return bool(text)
 
     def mask(self, refused: int) -> bytes | None:
-        """For a second draw. Without one, the tokens that were refused are simply left out."""
-        waiting = self._waiting if self._turn.phase is not Phase.REASONING else None
-        matcher = self._active or waiting or self._after_name()
-        mask = matcher.compute_bitmask() if matcher else None
-        self.check()
-        if not mask or (matcher and matcher.is_error()):
-            return None
+        """For drawing again. Without a mask, the tokens that were refused are simply left out."""
         rules = self._rules
-        if rules.after_numbers and steering.ends_number(
-            rules.vocabulary.pieces[refused], self._tail
-        ):
+        pending = None if isinstance(self._turn.state, InReasoning) else self._pending
+        if not (matcher := self._active or pending or self._grammar_after_name()):
+            return None
+        mask = matcher.compute_bitmask()
+        if matcher.is_error():
+            self.check()
+            return None
+        piece = rules.vocabulary.pieces[refused]
+        if rules.after_numbers and steering.ends_number(piece, self._tail):
             enders = int.from_bytes(mask, "little") & rules.after_numbers
             return enders.to_bytes(len(mask), "little") if enders else mask
         return mask
 
     def before(self, token: int) -> None:
         """A token is about to be written."""
-        self._phase = self._turn.phase
+        self._state_before = state = self._turn.state
         if self.forced:
             self.forced.popleft()
-            if not self._active:
-                return
-        if self._waiting and self._phase is not Phase.REASONING:
+        elif self._pending and not isinstance(state, InReasoning):
             if not self._precedes_answer(token):
-                self._bind()
-            elif self._phase is Phase.OPENING:
-                self._open(token)
+                self._activate()
+            elif isinstance(state, AtStart):
+                self._follow_opener(self._pending, token)
             else:
                 self._separators += len(self._rules.vocabulary.pieces[token])
+        self._tokens += 1
         if self._active:
-            if self._turn.count % REFUEL_EVERY == REFUEL_EVERY - 1:
+            if self._tokens % REFUEL_EVERY == 0:
                 self._active.compute_bitmask()
             self._active.consume_token(token)
             self.check()
 
     def after(self, token: int) -> bool:
         """A token has been written. Returns whether the turn is complete."""
-        splitter = self._splitter
         self._tail = (self._tail + self._rules.vocabulary.pieces[token])[-_TAIL:]
-        self._thought += self._phase is Phase.REASONING
-        if splitter and splitter.reader and self._rules.calls:
-            reader = splitter.reader
-            if splitter.calls > self._calls and not self._active and not reader.whole:
-                self._bind_call(token)
-            self._calls = splitter.calls
-            if self._active and self._active.is_stopped():
-                self._active = None
-            one_is_all = not splitter.layout.parallel_calls
-            if one_is_all and self._calls and reader.whole and not self._active:
-                return True
-        elif self._active and self._active.is_stopped():
-            return True
-        if self._waiting and self._phase is Phase.OPENING and self._turn.phase is Phase.REASONING:
-            self._waiting.reset()
-        closed = self._phase is Phase.REASONING and self._turn.phase is not Phase.REASONING
-        if closed and self.forced:
-            self._separators = _MAX_SEPARATORS
-        self._look_ahead()
-        return False
+        if self._rules.calls:
+            is_complete = self._follow_calls(token)
+        else:
+            is_complete = self._active is not None and self._active.is_stopped()
+        if not is_complete:
+            self._follow_reasoning()
+            self._find_forced()
+        return is_complete
 
     def check(self) -> None:
+        """Deal with a grammar that has run out of its budget, if it has."""
         if not (self._active and self._active.is_error()):
             return
         if self._rules.is_exact:
@@ -161,52 +178,81 @@ class Guide:
             raise RequestError(f"the grammar cannot go on: {reason}", status=422)
         self._active = None
         self.forced.clear()
-        self._turn.turn.unenforced += ("$schema",)
+        self.unenforced += ("$schema",)
 
-    def _look_ahead(self) -> None:
+    def _activate(self) -> None:
+        self._active, self._pending = self._pending, None
+
+    def _find_forced(self) -> None:
         if self.forced:
             return
         budget = self._rules.budget
-        if self._turn.phase is Phase.REASONING and budget is not None and self._thought >= budget:
+        is_over_budget = budget is not None and self._reasoning_tokens >= budget
+        if is_over_budget and isinstance(self._turn.state, InReasoning):
             self.forced.extend(self._rules.closing)
         elif self._active:
             self.forced.extend(self._active.compute_ff_tokens())
             self.check()
 
-    def _open(self, token: int) -> None:
-        """A spelled-out opener may start as the answer would. Once it cannot, it is finished."""
-        assert self._waiting
-        if not self._waiting.try_consume_tokens([token]):
-            self.forced.extend(self._rules.opening[self._turn.count + 1 :])
+    def _follow_reasoning(self) -> None:
+        was_reasoning = isinstance(self._state_before, InReasoning)
+        is_reasoning = isinstance(self._turn.state, InReasoning)
+        if was_reasoning:
+            self._reasoning_tokens += 1
+        if self._pending and is_reasoning and not was_reasoning:
+            self._pending.reset()  # It had taken the start of the opener for the start of the answer.
+        if was_reasoning and not is_reasoning and self.forced:
+            self._separators = _MAX_SEPARATORS  # The forced closing brings its own newlines.
 
-    def _bind(self) -> None:
-        self._active, self._waiting = self._waiting, None
-        if self._splitter:
-            self._splitter.bound = True
+    def _follow_opener(self, pending: LLMatcher, token: int) -> None:
+        """A spelled-out opener may start as the answer would. Once it cannot, its rest is forced."""
+        if not pending.try_consume_tokens([token]):
+            self.forced.extend(self._rules.opening[self._tokens + 1 :])
 
     def _precedes_answer(self, token: int) -> bool:
         """Whether a token opens reasoning, or only separates it from the answer."""
-        if self._turn.phase is Phase.OPENING:
-            return [token] == self._rules.opening[self._turn.count :][:1]
+        if isinstance(self._turn.state, AtStart):
+            return self._rules.opening[self._tokens : self._tokens + 1] == [token]
         piece = self._rules.vocabulary.pieces[token]
-        return not piece.strip(b"\n") and 0 < len(piece) <= _MAX_SEPARATORS - self._separators
+        is_newlines = bool(piece) and not piece.strip(b"\n")
+        return is_newlines and self._separators + len(piece) <= _MAX_SEPARATORS
 
-    def _overshoots(self, piece: bytes) -> bool:
+    def _runs_past_closer(self, piece: bytes) -> bool:
         """Whether a token finishes a spelled-out closer and runs on, unchecked, into the answer."""
-        layout = self._splitter.layout if self._splitter else None
-        if not layout or not layout.reasoning or layout.reasoning.closer in layout.token_markers:
+        markup = self._rules.markup
+        if not markup.reasoning or markup.reasoning.closer in markup.token_markers:
             return False
-        return bool(
-            (self._tail + piece).partition(layout.reasoning.closer.encode())[2].strip(b"\n")
-        )
+        _, _, beyond = (self._tail + piece).partition(markup.reasoning.closer.encode())
+        return bool(beyond.strip(b"\n"))
 
-    def _after_name(self) -> LLMatcher | None:
+    def _follow_calls(self, token: int) -> bool:
+        """Bind a call once it is announced. Returns whether the one call allowed is now whole."""
+        state = self._turn.state
+        is_new_call = self._turn.calls > self._calls_seen
+        self._calls_seen = self._turn.calls
+        if is_new_call and not self._active and isinstance(state, InArguments):
+            self._bind_call(state, token)
+        if self._active and self._active.is_stopped():
+            self._active = None
+        is_between_calls = not self._active and isinstance(state, AfterArguments | InAnswer)
+        return not self._rules.markup.parallel_calls and self._calls_seen > 0 and is_between_calls
+
+    def _bind_call(self, state: InArguments, token: int) -> None:
+        """The call was announced within this token, so the grammar catches up with its rest."""
+        rest = self._turn.text_since(state.name_end)
+        is_whole_token = rest.encode() == self._rules.vocabulary.pieces[token]
+        self._active = self._call_grammar(state.name)
+        if self._active:
+            self._active.consume_tokens([token] if is_whole_token else self._rules.encode(rest))
+            self.check()
+
+    def _grammar_after_name(self) -> LLMatcher | None:
         """If the model has just spelled an offered tool's name, the grammar from there."""
-        reader = self._splitter.reader if self._splitter else None
-        if self._turn.phase is not Phase.CALL or not reader or reader.arguments_first:
+        state = self._turn.state
+        if not isinstance(state, InName) or state.has_arguments:
             return None
-        name = reader.partial_name
-        return self._call_grammar(name) if name and name in reader.tools else None
+        is_offered = any(tool.name == state.so_far for tool in self._rules.markup.tools)
+        return self._call_grammar(state.so_far) if is_offered else None
 
     def _call_grammar(self, name: str) -> LLMatcher | None:
         if not self._rules.calls:
@@ -215,17 +261,6 @@ class Guide:
         matcher.consume_tokens(self._rules.encode(name))
         return matcher
 
-    def _bind_call(self, token: int) -> None:
-        """The call was announced within this token, so the grammar catches up with its rest."""
-        assert self._splitter and self._splitter.reader and self._splitter.reader.tool
-        reader = self._splitter.reader
-        rest = self._splitter.cursor.since(reader.name_end)
-        whole_token = rest.encode() == self._rules.vocabulary.pieces[token]
-        self._active = self._call_grammar(self._splitter.reader.tool.name)
-        if self._active:
-            self._active.consume_tokens([token] if whole_token else self._rules.encode(rest))
-            self.check()
 
-
-def _accepts(matcher: LLMatcher, token: int) -> bool:
-    return matcher.validate_tokens([token]) == 1
+def _accepts(matcher: LLMatcher, tokens: list[int]) -> bool:
+    return matcher.validate_tokens(tokens) == len(tokens)

@@ -12,6 +12,7 @@ from lastword.core.events import (
     Ending,
     Event,
     Extra,
+    Failure,
     Json,
     Reasoning,
     ReasoningSignature,
@@ -21,7 +22,7 @@ from lastword.core.events import (
 )
 from lastword.core.fold import Result
 from lastword.core.request import Request, whole_object
-from lastword.protocols.codec import frame, overlay
+from lastword.protocols.codec import Frames, frame, overlay
 from lastword.protocols.detections import reply_fields
 from lastword.protocols.messages.request import NAME
 
@@ -90,7 +91,7 @@ class Writer:
         self._extras: Json = {}
         self._stop: Json = {}
         self._detections: list[Detections] = []
-        self._frames: list[bytes] = []
+        self._frames = Frames()
         self._block: Json | None = None
         self._pieces: list[str] = []
         self._count = 0
@@ -100,10 +101,10 @@ class Writer:
         return {
             **self._extras,
             **reply_fields(self._detections),
-            "id": f"msg_{self._request.id}",
+            "id": f"msg_{self._request.envelope.id}",
             "type": "message",
             "role": "assistant",
-            "model": self._request.model,
+            "model": self._request.envelope.model,
             "content": self.content,
             **(self._stop or {"stop_reason": None, "stop_sequence": None}),
             "usage": _usage_body(self._usage),
@@ -116,7 +117,7 @@ class Writer:
             elif not self._failed:
                 self._start()
                 self._write(event)
-        return self._drain()
+        return self._frames.drain()
 
     def close(self) -> bytes:
         if not self._failed:
@@ -128,18 +129,13 @@ class Writer:
                 **reply_fields(self._detections),
             )
             self._send("message_stop")
-        return self._drain()
+        return self._frames.drain()
 
     def keep_alive(self) -> bytes:
         return frame({"type": "ping"}, "ping")
 
-    def _drain(self) -> bytes:
-        data = b"".join(self._frames)
-        self._frames.clear()
-        return data
-
     def _send(self, kind: str, **fields: object) -> None:
-        self._frames.append(frame({"type": kind, **fields}, kind))
+        self._frames.add({"type": kind, **fields}, kind)
 
     def _start(self) -> None:
         if not self._opened:
@@ -153,7 +149,7 @@ class Writer:
                 self._grow(event.text, type="text_delta", text=event.text)
             case Reasoning():
                 self._continue({"type": "thinking", "thinking": "", "signature": ""})
-                if self._request.show_reasoning:
+                if self._request.generation.show_reasoning:
                     self._grow(event.text, type="thinking_delta", thinking=event.text)
             case ReasoningSignature(redacted=True):
                 self._open({"type": "redacted_thinking", "data": event.signature})
@@ -169,9 +165,9 @@ class Writer:
                 self._detections.append(event)
             case Extra() if event.protocol == NAME:
                 self._extra(event)
-            case End(error=RequestError() as error):
+            case End(ending=Failure(error=error)):
                 self._failed = True
-                self._frames.append(frame(error_body(error), "error"))
+                self._frames.add(error_body(error), "error")
             case End():
                 self._close_block()
                 self._stop = _stop_fields(event.ending, called=self._called)
@@ -218,7 +214,7 @@ class Writer:
         self._block, self._pieces, self._count = None, [], self._count + 1
 
 
-def reply(request: Request, result: Result) -> Json:
+def whole_reply(request: Request, result: Result) -> Json:
     writer = Writer(request)
     writer.write(result.replay())
     return writer.message()

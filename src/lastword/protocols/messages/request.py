@@ -10,6 +10,10 @@ from lastword.core.events import Json
 from lastword.core.request import (
     Attachment,
     Constraint,
+    Delivery,
+    Envelope,
+    Generation,
+    Input,
     Message,
     Origin,
     Request,
@@ -59,6 +63,14 @@ class _Tool(Struct):
     description: str | None = None
     input_schema: Json | None = None
     strict: bool | None = None
+
+    @property
+    def is_the_callers(self) -> bool:
+        """If not, it is a tool that Anthropic's own servers define or run."""
+        return self.type in (None, "custom")
+
+    def read(self) -> Tool:
+        return Tool(self.name or "", self.description, self.input_schema, bool(self.strict))
 
 
 class _ToolChoice(Struct):
@@ -112,35 +124,35 @@ def read(body: Json, *, counting: bool = False) -> Request:
     system = [p for p in _parts(wire.system) if not (isinstance(p, str) and p.startswith(_BILLING))]
     messages = [Message("system", tuple(system))] if system else []
     messages += [each for message in wire.messages for each in _messages(message)]
-    own = [tool for tool in wire.tools or () if tool.type in (None, "custom")]
-    foreign = [
-        f"tools of type {tool.type}"
-        for tool in wire.tools or ()
-        if tool.type not in (None, "custom")
-    ]
+    given = Input(
+        messages=tuple(messages),
+        tools=tuple(tool.read() for tool in wire.tools or () if tool.is_the_callers),
+        template_arguments=wire.chat_template_kwargs or {},
+        prefill=messages[-1].role == "assistant" and not messages[-1].calls,
+    )
+    envelope = Envelope(model=wire.model or "", origin=Origin(NAME, body))
+    return Request(given, _generation(wire), Delivery(stream=bool(wire.stream)), envelope)
+
+
+def _generation(wire: _Request) -> Generation:
+    server_tools = [f"tools of type {t.type}" for t in wire.tools or () if not t.is_the_callers]
     choice = wire.tool_choice or _ToolChoice("auto")
     config, think = wire.output_config or _OutputConfig(), wire.thinking or _Thinking("adaptive")
     format_ = config.format or wire.output_format
-    return Request(
-        origin=Origin(NAME, body),
-        model=wire.model or "",
-        messages=tuple(messages),
-        prefill=messages[-1].role == "assistant" and not messages[-1].calls,
-        template_arguments=wire.chat_template_kwargs or {},
-        tools=tuple(Tool(t.name or "", t.description, t.input_schema, bool(t.strict)) for t in own),
-        tool_choice=ToolChoice.AUTO if foreign else ToolChoice(_CHOICES[choice.type]),
+    return Generation(
+        sampling=Sampling(wire.temperature, wire.top_k, wire.top_p),
+        max_tokens=wire.max_tokens,
+        stop=stops(wire.stop_sequences),
+        constraint=Constraint("json", format_.schema, True, "output_config") if format_ else None,
+        # A forced call may be to a server tool, which only a Messages upstream knows of.
+        tool_choice=ToolChoice.AUTO if server_tools else ToolChoice(_CHOICES[choice.type]),
         allowed_tools=(choice.name or "",) if choice.type == "tool" else None,
         parallel_calls=not choice.disable_parallel_tool_use,
-        constraint=Constraint("json", format_.schema, True, "output_config") if format_ else None,
         thinking={"enabled": True, "disabled": False}.get(think.type),
         thinking_budget=think.budget_tokens,
         reasoning_effort=config.effort,
         show_reasoning=think.display != "omitted",
-        sampling=Sampling(wire.temperature, wire.top_k, wire.top_p),
-        max_tokens=wire.max_tokens,
-        stop=stops(wire.stop_sequences),
-        stream=bool(wire.stream),
-        foreign=(*foreign, *["mcp_servers"] * bool(wire.mcp_servers)),
+        foreign=(*server_tools, "mcp_servers") if wire.mcp_servers else tuple(server_tools),
     )
 
 

@@ -13,6 +13,7 @@ from lastword.core.events import (
     Ending,
     Event,
     Extra,
+    Failure,
     Json,
     Logprobs,
     TokenLogprob,
@@ -20,10 +21,7 @@ from lastword.core.events import (
 )
 from lastword.core.fold import Choice, Result
 from lastword.core.request import Request
-from lastword.protocols.codec import (
-    frame,
-    overlay,
-)
+from lastword.protocols.codec import frame, overlay
 from lastword.protocols.detections import reply_fields
 
 FAMILY = "openai"
@@ -63,8 +61,13 @@ def finish_fields(ending: Ending, *, called: bool) -> Json:
 
 
 def envelope(request: Request, prefix: str, kind: str) -> Json:
-    identity = f"{prefix}-{request.id}"
-    return {"id": identity, "object": kind, "created": request.created, "model": request.model}
+    identity = f"{prefix}-{request.envelope.id}"
+    return {
+        "id": identity,
+        "object": kind,
+        "created": request.envelope.created,
+        "model": request.envelope.model,
+    }
 
 
 def extras(choice: Choice, place: str) -> Json:
@@ -99,17 +102,16 @@ def whole_reply(head: Json, result: Result, bodies: Iterable[Json]) -> Json:
 class ChunkWriter(ABC):
     """The order of a stream: for each choice its text and then its finish; usage; `[DONE]`."""
 
-    _empty_detections = False
-
     def __init__(self, request: Request, head: Json) -> None:
         self._request = request
         self._head = head
         self._once: Json = {}
+        """An upstream's large fields of the whole reply, which go on the next chunk alone."""
         self._usage = Usage()
         self._logprobs: dict[int, list[TokenLogprob]] = {}
         self._called: set[int] = set()
         self._detections: list[Detections] = []
-        self._last_detections: list[Detections] = []
+        """They go out with the next chunk."""
         self._opened = self._failed = False
 
     @abstractmethod
@@ -131,23 +133,30 @@ class ChunkWriter(ABC):
         for event in events:
             if isinstance(event, Usage):
                 self._usage = event
-            elif not self._failed:
-                if not self._opened:
-                    self._opened = True
-                    if opening := self._opening():
-                        frames += [self._chunk(i, opening) for i in range(self._request.choices)]
-                body = self._body(event)
-                frames.append(
-                    self._other(event) if body is None else self._chunk(event.choice, body)
-                )
-                if type(event) is CallStart:
-                    self._called.add(event.choice)
+                continue
+            if self._failed:
+                continue
+            if not self._opened:
+                frames += self._open()
+            body = self._body(event)
+            frames.append(self._other(event) if body is None else self._chunk(event.choice, body))
+            if type(event) is CallStart:
+                self._called.add(event.choice)
         return b"".join(frames)
+
+    def _open(self) -> list[bytes]:
+        self._opened = True
+        opening = self._opening()
+        return (
+            [self._chunk(index, opening) for index in range(self._request.choices)]
+            if opening
+            else []
+        )
 
     def _other(self, event: Event) -> bytes:
         """An event that is no part of the message itself."""
         match event:
-            case End(error=RequestError() as error):
+            case End(ending=Failure(error=error)):
                 self._failed = True
                 return self._error(error)
             case End():
@@ -156,7 +165,7 @@ class ChunkWriter(ABC):
             case Logprobs():
                 self._logprobs.setdefault(event.choice, []).extend(event.entries)
             case Detections():
-                self._note(event)
+                self._detections.append(event)
             case Extra(place="choice") if event.protocol == FAMILY:
                 return self._chunk(event.choice, event.fields | self._empty())
             case Extra(place="reply") if event.protocol == FAMILY:
@@ -165,21 +174,22 @@ class ChunkWriter(ABC):
         return b""
 
     def close(self) -> bytes:
-        last = self._once | reply_fields(self._last_detections, keep_empty=True)
-        if self._request.final_usage:
-            last["usage"] = usage_body(self._usage)
-        return (
-            frame(self._head | {"choices": [], **last}) + DONE
-            if last and not self._failed
-            else DONE
-        )
+        last = self._closing_fields()
+        if self._failed or not last:
+            return DONE
+        return frame(self._head | {"choices": [], **last}) + DONE
 
     def keep_alive(self) -> bytes:
         return b": keep-alive\n\n"
 
-    def _note(self, event: Detections) -> None:
-        """They go out with the next chunk."""
-        self._detections.append(event)
+    def _closing_fields(self) -> Json:
+        """Those of a last chunk that has no choices, if there is need for one."""
+        if not self._request.delivery.final_usage:
+            return self._once
+        return self._once | {"usage": usage_body(self._usage)}
+
+    def _detection_fields(self, events: list[Detections]) -> Json:
+        return reply_fields(events)
 
     def _error(self, error: RequestError) -> bytes:
         return frame(error_body(error))
@@ -192,8 +202,8 @@ class ChunkWriter(ABC):
         if self._once:
             chunk, self._once = chunk | self._once, {}
         if self._detections:
-            chunk |= reply_fields(self._detections, keep_empty=self._empty_detections)
+            chunk |= self._detection_fields(self._detections)
             self._detections.clear()
-        if self._request.running_usage:
+        if self._request.delivery.running_usage:
             chunk["usage"] = usage_body(self._usage)
         return frame(chunk)

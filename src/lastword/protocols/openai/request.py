@@ -1,16 +1,24 @@
 """The options that Chat and Completions requests share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from lastword.core.errors import RequestError
-from lastword.core.events import (
-    Json,
+from lastword.core.events import Json
+from lastword.core.request import (
+    ANY_OBJECT,
+    Constraint,
+    Delivery,
+    Envelope,
+    Generation,
+    Input,
+    Origin,
+    Request,
+    Sampling,
 )
-from lastword.core.request import ANY_OBJECT, Constraint, Origin, Request, Sampling
 from lastword.protocols.codec import (
     Count,
     Fraction,
@@ -91,28 +99,44 @@ class Options(Struct, kw_only=True):
     structured_outputs: _StructuredOutputs | None = None
     echo: bool | None = None
 
-    def request(self, origin: Origin, foreign: Sequence[str] = (), **fields: Any) -> Request:
-        body = origin.body
-        usage = self.stream_options or _StreamOptions()
+    def request(
+        self, origin: Origin, given: Input, foreign: Sequence[str] = (), **own: Any
+    ) -> Request:
+        """`own` are the fields of `Generation` that only this protocol has."""
         limit = self.max_completion_tokens
-        changing = [name for name in body if name in _FOREIGN and body[name] not in (None, [])]
-        return Request(
-            origin=origin,
-            model=self.model or "",
+        generation = Generation(
+            n=self.n or 1,
+            sampling=self._sampling(),
             max_tokens=self.max_tokens if limit is None else limit,
             min_tokens=self.min_tokens or 0,
-            n=self.n or 1,
+            ignore_eos=bool(self.ignore_eos),
             stop=stops(self.stop),
             stop_token_ids=tuple(self.stop_token_ids or ()),
             include_stop=bool(self.include_stop_str_in_output),
-            ignore_eos=bool(self.ignore_eos),
+            constraint=self._constraint(),
+            foreign=(*foreign, *_foreign_fields(origin.body)),
+            **own,
+        )
+        usage = self.stream_options or _StreamOptions()
+        delivery = Delivery(
             stream=bool(self.stream),
             final_usage=bool(usage.include_usage),
             running_usage=bool(usage.include_usage and usage.continuous_usage_stats),
-            sampling=Sampling(*(getattr(self, name) for name in Sampling.__struct_fields__)),
-            constraint=self._constraint(),
-            foreign=(*foreign, *(name for name in changing if body[name] != _FOREIGN[name])),
-            **fields,
+            needs_token_ids=bool(origin.body.get("return_token_ids")),
+        )
+        return Request(given, generation, delivery, Envelope(model=self.model or "", origin=origin))
+
+    def _sampling(self) -> Sampling:
+        return Sampling(
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=self.logit_bias,
+            seed=self.seed,
         )
 
     def _constraint(self) -> Constraint | None:
@@ -124,6 +148,13 @@ class Options(Struct, kw_only=True):
             message = "give only one of response_format and the kinds of structured_outputs"
             raise RequestError(message, "structured_outputs")
         return found[0] if found else None
+
+
+def _foreign_fields(body: Mapping[str, Any]) -> list[str]:
+    """Other servers' fields that are set to something which would change the reply."""
+    return [
+        name for name in body if name in _FOREIGN and body[name] not in (None, [], _FOREIGN[name])
+    ]
 
 
 def schema_constraint(kind: str, named: NamedSchema, param: str) -> Constraint:

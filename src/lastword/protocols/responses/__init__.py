@@ -2,9 +2,9 @@
 
 from lastword.protocols.codec import Codec
 from lastword.protocols.openai import error_body
-from lastword.protocols.responses.reply import Writer, reply
+from lastword.protocols.responses.reply import Writer, whole_reply
 from lastword.protocols.responses.request import read
 
 CODEC = Codec(
-    read, Writer, reply, error_body, lambda error: error.code == "context_length_exceeded"
+    read, Writer, whole_reply, error_body, lambda error: error.code == "context_length_exceeded"
 )

@@ -8,7 +8,7 @@ from lastword.core import arguments
 from lastword.core.cursor import Cursor, Parser
 from lastword.core.events import CallStart, Json, ReasoningSignature
 from lastword.core.request import Thought
-from lastword.protocols.responses.request import Offered, seal
+from lastword.protocols.responses.request import Offered, encrypted_content
 
 Send = Callable[..., None]
 """Takes an event's type, after `response.`, and its fields."""
@@ -89,12 +89,12 @@ class ReasoningItem(_WithPart):
     kind = "reasoning_text"
 
     def __init__(self, send: Send, index: int, identity: str) -> None:
-        self.seal = ReasoningSignature(0, "")
+        self.signature = ReasoningSignature(0, "")
         super().__init__(send, index, {"type": "reasoning", "id": f"rs_{identity}", "summary": []})
 
     def _finish(self, text: str) -> Json:
-        thought = Thought(text, self.seal.signature, self.seal.redacted)
-        return super()._finish(text) | {"encrypted_content": seal(thought)}
+        thought = Thought(text, self.signature.signature, self.signature.redacted)
+        return super()._finish(text) | {"encrypted_content": encrypted_content(thought)}
 
 
 class CallItem(Item):

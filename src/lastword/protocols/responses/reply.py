@@ -23,8 +23,8 @@ from lastword.core.events import (
 )
 from lastword.core.fold import Result
 from lastword.core.request import Request
-from lastword.protocols.chat import logprobs_body
-from lastword.protocols.codec import frame
+from lastword.protocols.chat.reply import logprobs_body
+from lastword.protocols.codec import Frames, ending_body
 from lastword.protocols.detections import reply_fields
 from lastword.protocols.responses import items
 from lastword.protocols.responses.request import offered_tools
@@ -68,25 +68,27 @@ class Writer:
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._tools = {offered.tool.name: offered for offered in offered_tools(request.origin.body)}
+        self._tools = {
+            offered.tool.name: offered for offered in offered_tools(request.envelope.origin.body)
+        }
         self._state: Json = {"status": "in_progress", "error": None, "incomplete_details": None}
         self._usage = Usage()
         self._items: list[items.Item] = []
         self._open: items.Item | None = None
         self._logprobs: list[Json] = []
-        self._frames: list[bytes] = []
+        self._frames = Frames()
         self._detections: list[Detections] = []
         self._sent = 0
         self._unenforced: tuple[str, ...] = ()
 
     def response(self) -> Json:
         request, running = self._request, self._state["status"] == "in_progress"
-        body = request.origin.body
+        body = request.envelope.origin.body
         return {
-            "id": f"resp_{request.id}",
+            "id": f"resp_{request.envelope.id}",
             "object": "response",
-            "created_at": request.created,
-            "model": request.model,
+            "created_at": request.envelope.created,
+            "model": request.envelope.model,
             **{
                 key: default if body.get(key) is None else body[key]
                 for key, default in _ECHOED.items()
@@ -104,27 +106,22 @@ class Writer:
                 self._usage = event
             elif self._state["status"] == "in_progress":
                 self._write(event)
-        return self._drain()
+        return self._frames.drain()
 
     def close(self) -> bytes:
         self._send(self._state["status"], response=self.response())
-        return self._drain()
+        return self._frames.drain()
 
     def keep_alive(self) -> bytes:
         """Some clients' idle timers count only real events."""
         self._start()
         if self._state["status"] == "in_progress":
             self._send("in_progress", response=self.response())
-        return self._drain()
-
-    def _drain(self) -> bytes:
-        data = b"".join(self._frames)
-        self._frames.clear()
-        return data
+        return self._frames.drain()
 
     def _send(self, kind: str, **fields: Any) -> None:
         kind = f"response.{kind}"
-        self._frames.append(frame({"type": kind, "sequence_number": self._sent, **fields}, kind))
+        self._frames.add({"type": kind, "sequence_number": self._sent, **fields}, kind)
         self._sent += 1
 
     def _start(self) -> None:
@@ -150,7 +147,7 @@ class Writer:
             case Reasoning():
                 self._continue(items.ReasoningItem).grow(event.text)
             case ReasoningSignature():
-                self._continue(items.ReasoningItem).seal = event
+                self._continue(items.ReasoningItem).signature = event
                 self._close_item()
             case CallStart():
                 tool = self._tools.get(event.name)
@@ -168,7 +165,7 @@ class Writer:
         cause = end.ending.cause
         self._close_item("completed" if cause.finished else "incomplete")
         ending = replace(end.ending, unenforced=end.ending.unenforced + self._unenforced)
-        self._state |= {"status": "completed", "ending": ending}
+        self._state |= {"status": "completed", "ending": ending_body(ending)}
         if end.error:
             error = {"code": _error_code(end.error), "message": end.error.message}
             self._state |= {"status": "failed", "error": error}
@@ -183,7 +180,7 @@ class Writer:
     def _begin(self, kind: Any, *more: Any) -> Any:
         self._close_item()
         index = len(self._items)
-        self._open = item = kind(self._send, index, f"{self._request.id}_{index}", *more)
+        self._open = item = kind(self._send, index, f"{self._request.envelope.id}_{index}", *more)
         self._items.append(item)
         return item
 
@@ -193,7 +190,7 @@ class Writer:
             self._open = None
 
 
-def reply(request: Request, result: Result) -> Json:
+def whole_reply(request: Request, result: Result) -> Json:
     writer = Writer(request)
     writer.write(result.replay())
     return writer.response()

@@ -1,7 +1,7 @@
 """A Responses request."""
 
 import base64
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +12,10 @@ from lastword.core.errors import RequestError
 from lastword.core.events import Json
 from lastword.core.request import (
     Attachment,
+    Delivery,
+    Envelope,
+    Generation,
+    Input,
     Message,
     Origin,
     Request,
@@ -32,7 +36,7 @@ from lastword.protocols.codec import (
     encode,
 )
 
-_SEALED = "lastword1:"
+_OUR_PREFIX = "lastword1:"
 _CUSTOM_SCHEMA = {
     "type": "object",
     "properties": {"input": {"type": "string"}},
@@ -119,7 +123,7 @@ class Offered(NamedTuple):
     has_grammar: bool
 
 
-def offered_tools(body: Json) -> list[Offered]:
+def offered_tools(body: Mapping[str, Any]) -> list[Offered]:
     """Hosted tools, such as web search, are not offered: some clients list them by default."""
 
     def walk(tools: list[_Tool] | None, namespace: str | None) -> Iterator[Offered]:
@@ -139,7 +143,7 @@ def offered_tools(body: Json) -> list[Offered]:
                 tool = Tool(tool.name, text, _CUSTOM_SCHEMA, strict=True, freeform=True)
                 yield Offered(tool, name, namespace, custom=True, has_grammar=bool(grammar))
 
-    return list(walk(convert(body.get("tools"), list[_Tool] | None, "tools"), None))  # type: ignore[arg-type]
+    return list(walk(convert(body.get("tools") or [], list[_Tool], "tools"), None))
 
 
 def _flat(namespace: str | None, name: str | None) -> str:
@@ -161,21 +165,22 @@ def read(body: Json) -> Request:
     if format_ and format_.type != "text":
         constraint = openai.schema_constraint(format_.type, format_, "text")
     scored = wire.top_logprobs or "message.output_text.logprobs" in (wire.include or ())
-    return Request(
-        origin=Origin("responses", body),
-        model=wire.model or "",
+    given = Input(
         messages=tuple(messages),
-        template_arguments=wire.chat_template_kwargs or {},
         tools=tuple(offered.tool for offered in offered_tools(body)),
+        template_arguments=wire.chat_template_kwargs or {},
+    )
+    generation = Generation(
         parallel_calls=wire.parallel_tool_calls is not False,
         constraint=constraint,
         sampling=Sampling(wire.temperature, top_p=wire.top_p),
         max_tokens=wire.max_output_tokens,
         logprobs=(wire.top_logprobs or 0) if scored else None,
-        stream=bool(wire.stream),
         **effort_fields(wire.reasoning.effort if wire.reasoning else None),
         **_tool_choice(wire.tool_choice),
     )
+    envelope = Envelope(model=wire.model or "", origin=Origin("responses", body))
+    return Request(given, generation, Delivery(stream=bool(wire.stream)), envelope)
 
 
 def _tool_choice(choice: str | _Tool | None) -> Json:
@@ -201,7 +206,7 @@ def _message(item: _Item) -> Message:
         case "reasoning":
             shown = Message("assistant", _parts(item.content or item.summary)).text
             return Message(
-                "assistant", thoughts=(_unseal(item.encrypted_content) or Thought(shown),)
+                "assistant", thoughts=(_decrypted(item.encrypted_content) or Thought(shown),)
             )
         case "function_call" | "custom_tool_call":
             given = item.arguments if item.type == "function_call" else {"input": item.input}
@@ -235,15 +240,17 @@ def _turns(items: list[Message]) -> list[Message]:
     return turns
 
 
-def seal(thought: Thought) -> str:
-    """`encrypted_content`, for clients that keep the history. It is opaque, not secret."""
-    return _SEALED + base64.b64encode(encode(thought)).decode()
+def encrypted_content(thought: Thought) -> str:
+    """For clients that keep the history. It is opaque, not secret."""
+    return _OUR_PREFIX + base64.b64encode(encode(thought)).decode()
 
 
-def _unseal(sealed: str | None) -> Thought | None:
-    if not sealed or not sealed.startswith(_SEALED):
+def _decrypted(content: str | None) -> Thought | None:
+    if not content or not content.startswith(_OUR_PREFIX):
         return None
     try:
-        return msgspec.json.decode(base64.b64decode(sealed.removeprefix(_SEALED)), type=Thought)
+        return msgspec.json.decode(
+            base64.b64decode(content.removeprefix(_OUR_PREFIX)), type=Thought
+        )
     except (ValueError, msgspec.DecodeError):
         raise RequestError("a reasoning item's encrypted_content is damaged", "input") from None

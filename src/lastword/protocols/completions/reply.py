@@ -1,43 +1,12 @@
-"""OpenAI's Completions, as a server speaks it."""
+"""A Completions reply."""
 
 from collections import defaultdict
-from typing import Any
 
-from lastword.core.errors import RequestError
 from lastword.core.events import Event, Json, Text, TokenLogprob
 from lastword.core.fold import Choice, Result
-from lastword.core.request import Origin, Prompt, Request
+from lastword.core.request import Request
 from lastword.core.token_turn import Utf8Decoder
 from lastword.protocols import openai
-from lastword.protocols.codec import Codec, Count, convert
-
-
-class CompletionRequest(openai.Options, kw_only=True):
-    prompt: str | list[Any]
-    logprobs: Count | bool | None = None
-    add_special_tokens: bool | None = None
-
-
-def read(body: Json) -> Request:
-    wire = convert(body, CompletionRequest)
-    prompts: list[Prompt]
-    if isinstance(wire.prompt, str):
-        prompts = [wire.prompt]
-    elif not wire.prompt:
-        raise RequestError("prompt is an empty list", "prompt")
-    elif isinstance(wire.prompt[0], int):
-        prompts = [convert(wire.prompt, list[Count], "prompt")]
-    else:
-        prompts = convert(wire.prompt, list[str | list[Count]], "prompt")
-    return wire.request(
-        Origin("completions", body),
-        prompts=tuple(prompts),
-        logprobs={True: 0, False: None}[wire.logprobs]
-        if isinstance(wire.logprobs, bool)
-        else wire.logprobs,
-        echo=bool(wire.echo),
-        add_special_tokens=wire.add_special_tokens is not False,
-    )
 
 
 def _spelling(token: bytes) -> str:
@@ -90,13 +59,10 @@ class Writer(openai.ChunkWriter):
         return self._offsets[choice].body(entries)
 
 
-def reply(request: Request, result: Result) -> Json:
+def whole_reply(request: Request, result: Result) -> Json:
     def body(choice: Choice) -> Json:
-        logprobs = None if request.logprobs is None else _Offsets().body(choice.logprobs)
+        logprobs = None if request.generation.logprobs is None else _Offsets().body(choice.logprobs)
         return {"text": choice.text, "logprobs": logprobs}
 
     head = openai.envelope(request, "cmpl", "text_completion")
     return openai.whole_reply(head, result, map(body, result.choices))
-
-
-CODEC = Codec(read, Writer, reply, openai.error_body)

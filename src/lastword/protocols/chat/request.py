@@ -1,26 +1,16 @@
-"""OpenAI's Chat Completions, as a server speaks it."""
+"""A Chat Completions request."""
 
-from collections import defaultdict
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from lastword.core.errors import RequestError
 from lastword.core.events import (
-    CallArguments,
-    CallStart,
-    Event,
-    Extra,
     Json,
-    Reasoning,
-    ReasoningSignature,
-    Refusal,
-    Text,
-    TokenLogprob,
 )
-from lastword.core.fold import Choice, Result
 from lastword.core.request import (
     Attachment,
+    Input,
     Message,
     Origin,
     Request,
@@ -30,7 +20,8 @@ from lastword.core.request import (
     ToolChoice,
 )
 from lastword.protocols import openai, thinking
-from lastword.protocols.codec import Codec, Count, Effort, convert, effort_fields, encode
+from lastword.protocols.chat.reply import call_body, reasoning_body
+from lastword.protocols.codec import Count, Effort, convert, effort_fields, encode
 
 Budget = Annotated[int, Meta(ge=-1)]
 
@@ -144,14 +135,17 @@ def read(body: Json) -> Request:
         wire.reasoning_budget_tokens,
         wire.thinking_budget_tokens,
     )
-    return wire.request(
-        Origin("chat", body),
-        foreign,
+    given = Input(
         messages=tuple(message.read() for message in wire.messages),
+        tools=tuple(tools),
+        template_arguments=wire.chat_template_kwargs or {},
         prefill=bool(wire.continue_final_message or is_prefix),
         open_turn=wire.add_generation_prompt is not False,
-        template_arguments=wire.chat_template_kwargs or {},
-        tools=tuple(tools),
+    )
+    return wire.request(
+        Origin("chat", body),
+        given,
+        foreign,
         parallel_calls=wire.parallel_tool_calls is not False,
         logprobs=wire.top_logprobs or (0 if wire.logprobs else None),
         **effort_fields(wire.reasoning_effort),
@@ -172,110 +166,11 @@ def _tool_choice(choice: ToolChoice | _Named | None) -> dict[str, Any]:
     return {"tool_choice": ToolChoice.NAMED, "allowed_tools": (choice.function.name,)}
 
 
-def logprobs_body(entries: list[TokenLogprob]) -> list[Json]:
-    def entry(token: bytes, logprob: float | None) -> Json:
-        return {"token": token.decode(errors="replace"), "logprob": logprob, "bytes": list(token)}
-
-    return [
-        entry(e.token, e.logprob) | {"top_logprobs": [entry(*pair) for pair in e.top]}
-        for e in entries
-    ]
-
-
-def call_body(call_id: str, name: str, arguments: str) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
 def message_body(message: Message) -> Json:
-    """Its text, without any attachments."""
+    """The other direction, for upstreams and detectors: a message without its attachments."""
     body: Json = {"role": message.role, "content": message.text}
     if message.role == "tool":
         body["tool_call_id"] = message.call_id
     if message.calls:
         body["tool_calls"] = [call_body(c.id, c.name, c.arguments) for c in message.calls]
-    return body | _reasoning_body(message.reasoning) if message.reasoning else body
-
-
-def _reasoning_body(text: str) -> Json:
-    return {"reasoning_content": text, "reasoning": text}  # Clients are split between the names.
-
-
-class _Thoughts:
-    """Signed reasoning also goes out as `thinking_blocks`, which a client can send back."""
-
-    def __init__(self) -> None:
-        self.blocks: list[Json] = []
-        self._unsigned: list[str] = []
-
-    def add(self, event: Reasoning | ReasoningSignature) -> Json:
-        if isinstance(event, Reasoning):
-            self._unsigned.append(event.text)
-            return _reasoning_body(event.text)
-        thought = Thought("".join(self._unsigned), event.signature, event.redacted)
-        self._unsigned.clear()
-        self.blocks.append({"index": len(self.blocks), **thinking.block(thought)})
-        return {"thinking_blocks": self.blocks[-1:]}
-
-
-class Writer(openai.ChunkWriter):
-    def __init__(self, request: Request) -> None:
-        super().__init__(request, openai.envelope(request, "chatcmpl", "chat.completion.chunk"))
-        self._thoughts: defaultdict[int, _Thoughts] = defaultdict(_Thoughts)
-
-    def _empty(self) -> Json:
-        return {"delta": {}}
-
-    def _opening(self) -> Json:
-        return {"delta": {"role": "assistant", "content": ""}}
-
-    def _body(self, event: Event) -> Json | None:
-        delta: Json
-        match event:
-            case Text():
-                delta = {"content": event.text}
-            case Reasoning() | ReasoningSignature() if self._request.show_reasoning:
-                delta = self._thoughts[event.choice].add(event)
-            case CallStart():
-                delta = {
-                    "tool_calls": [{"index": event.index, **call_body(event.id, event.name, "")}]
-                }
-            case CallArguments():
-                delta = {
-                    "tool_calls": [{"index": event.index, "function": {"arguments": event.text}}]
-                }
-            case Refusal():
-                delta = {"refusal": event.text}
-            case Extra(protocol=openai.FAMILY, place="message"):
-                delta = event.fields
-            case _:
-                return None
-        return {"delta": delta}
-
-    def _logprobs_body(self, choice: int, entries: list[TokenLogprob]) -> Json:
-        return {"content": logprobs_body(entries), "refusal": None}
-
-
-def reply(request: Request, result: Result) -> Json:
-    def body(choice: Choice) -> Json:
-        content = choice.text or (None if choice.tool_calls or choice.refusal else "")
-        message = openai.extras(choice, "message") | {"role": "assistant", "content": content}
-        message["refusal"], thoughts = choice.refusal or None, _Thoughts()
-        for event in choice.events:
-            if isinstance(event, Reasoning | ReasoningSignature):
-                thoughts.add(event)
-        if thoughts.blocks and request.show_reasoning:
-            message["thinking_blocks"] = thoughts.blocks
-        if choice.reasoning and request.show_reasoning:
-            message |= _reasoning_body(choice.reasoning)
-        if choice.tool_calls:
-            message["tool_calls"] = [
-                call_body(c.id, c.name, c.arguments) for c in choice.tool_calls
-            ]
-        logprobs = {"content": logprobs_body(choice.logprobs), "refusal": None}
-        return {"message": message, "logprobs": None if request.logprobs is None else logprobs}
-
-    head = openai.envelope(request, "chatcmpl", "chat.completion")
-    return openai.whole_reply(head, result, map(body, result.choices))
-
-
-CODEC = Codec(read, Writer, reply, openai.error_body)
+    return body | reasoning_body(message.reasoning) if message.reasoning else body

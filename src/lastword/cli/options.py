@@ -1,0 +1,48 @@
+"""What the commands share: options, and how an error is shown."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from lastword.core.errors import LastwordError
+from lastword.core.events import Json
+from lastword.settings import DEFAULT_MODEL, Precision, RunnerName
+
+
+def option(name: str, text: str, default: str | bool = False) -> Any:
+    variable = f"LASTWORD_{name.upper().replace('-', '_')}"
+    return Option(f"--{name}", envvar=variable, help=text, show_default=default)
+
+
+Model = Annotated[
+    str | None,
+    Argument(
+        envvar="LASTWORD_MODEL",
+        help="A Hugging Face id, a folder, or a .gguf file.",
+        show_default=DEFAULT_MODEL,
+    ),
+]
+Threads = Annotated[int | None, option("threads", "Compute threads.", "physical cores")]
+PrecisionFlag = Annotated[Precision | None, option("precision", "For the CPU runner.", "int8")]
+RunnerFlag = Annotated[RunnerName | None, option("runner", "What runs a local model.", "auto")]
+Device = Annotated[str | None, option("device", "For torch: cpu, mps or cuda:N.", "the best")]
+Trust = Annotated[bool, option("trust-remote-code", "Run the model's own Python files.")]
+ChatTemplate = Annotated[
+    str | None, option("chat-template", "A Jinja file to use for the model's own.")
+]
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    try:
+        yield
+    except LastwordError as error:
+        typer.echo(f"lastword: {error}", err=True)
+        raise typer.Exit(1) from None
+
+
+def given(**settings: Any) -> Json:
+    return {name: value for name, value in settings.items() if value is not None}

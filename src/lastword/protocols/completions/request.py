@@ -1,0 +1,37 @@
+"""A Completions request."""
+
+from typing import Any
+
+from lastword.core.errors import RequestError
+from lastword.core.events import Json
+from lastword.core.request import Input, Origin, Prompt, Request
+from lastword.protocols import openai
+from lastword.protocols.codec import Count, convert
+
+
+class CompletionRequest(openai.Options, kw_only=True):
+    prompt: str | list[Any]
+    logprobs: Count | bool | None = None
+    add_special_tokens: bool | None = None
+
+
+def read(body: Json) -> Request:
+    wire = convert(body, CompletionRequest)
+    given = Input(
+        prompts=_prompts(wire.prompt), add_special_tokens=wire.add_special_tokens is not False
+    )
+    logprobs = wire.logprobs
+    if isinstance(logprobs, bool):
+        logprobs = 0 if logprobs else None
+    return wire.request(Origin("completions", body), given, logprobs=logprobs, echo=bool(wire.echo))
+
+
+def _prompts(prompt: str | list[Any]) -> tuple[Prompt, ...]:
+    """A text, token ids, or a list of either."""
+    if isinstance(prompt, str):
+        return (prompt,)
+    if not prompt:
+        raise RequestError("prompt is an empty list", "prompt")
+    if isinstance(prompt[0], int):
+        return (convert(prompt, tuple[Count, ...], "prompt"),)
+    return convert(prompt, tuple[str | tuple[Count, ...], ...], "prompt")

@@ -1,0 +1,122 @@
+"""What every route shares: the models, detectors and stores, and the one path to a reply."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple
+
+from aiohttp import web
+from msgspec.structs import replace
+
+from lastword.backends.cache import cached
+from lastword.backends.model import Model
+from lastword.backends.registry import Lease, Registry
+from lastword.backends.request_log import logged
+from lastword.backends.stores import MemoryStore, RedisStore, Store
+from lastword.core.errors import RequestError
+from lastword.core.request import Control, Request
+from lastword.guard.catalog import Catalog
+from lastword.guard.guarded import guard
+from lastword.protocols.codec import Codec
+from lastword.protocols.detections import with_detectors
+from lastword.server import exchange, metrics
+from lastword.server.admission import TICKET
+from lastword.server.config import Config, Retention
+from lastword.server.exchange import CALLER, REQUEST_ID
+from lastword.server.history import History
+
+_PROTOCOL_HEADERS = ("anthropic-version", "anthropic-beta")
+
+
+class Endpoint(NamedTuple):
+    """How one route that generates differs from the others."""
+
+    codec: Codec
+    keeps_history: bool = False
+    halts_on_report: bool = False
+    """Even a detector that only reports keeps flagged input from the model."""
+
+
+class Service:
+    def __init__(self, registry: Registry, config: Config) -> None:
+        self.registry = registry
+        self.catalog = Catalog(config.detectors)
+        for name, policy in registry.policies.items():
+            self.catalog.check_policy(policy, f"models.{name}.detectors")
+        self._config = config
+        self._cache = self._store(config.cache) if config.cache else None
+        self.history = History(self._store(config.responses))
+
+    async def generate(self, endpoint: Endpoint, http: web.Request) -> web.StreamResponse:
+        ticket = http[TICKET]
+        body = await ticket.json()
+        if endpoint.keeps_history:
+            body = await self.history.expand(body, http[CALLER], ticket)
+        async with self._addressed(http, endpoint.codec.read(body)) as (request, lease):
+            model = self._guarded(lease, request, halts_on_report=endpoint.halts_on_report)
+            ticket.hold_choices(request.choices)
+            observer = metrics.Observer(lease.entry, repairing=lease.model.repairs_endings)
+            if self._cache:
+                stream = cached(self._cache, model, request, Control(), observer.looked_up)
+            else:
+                stream = model.generate(request, Control())
+            if endpoint.keeps_history:
+                stream = self.history.recorded(request, stream)
+            http[REQUEST_ID] = request.envelope.id
+            stream = logged(request, stream, observer)
+            return await exchange.respond(http, endpoint.codec, request, stream)
+
+    async def count_tokens(self, http: web.Request, asked: Request) -> int:
+        async with self._addressed(http, asked) as (request, lease):
+            return await self._guarded(lease, request).count_tokens(request)
+
+    def passed_headers(self, http: web.Request) -> dict[str, str]:
+        """The caller's headers that go on to upstreams and remote detectors."""
+        passed = _headers(http, self._config.passthrough_headers)
+        if (name := self._config.bearer_header) and name in passed:
+            passed["authorization"] = f"Bearer {passed.pop(name)}"
+        return passed
+
+    async def try_store(self, _: web.Application) -> None:
+        """So that a wrong Redis URL is logged at the start. It may yet come up, so it is no error."""
+        with suppress(RequestError):
+            await self.history.store.get("lastword:probe")
+
+    async def interrupt(self) -> None:
+        """Whatever waits for a detector or a model ends with an error."""
+        await self.catalog.close()
+        await self.registry.close()
+
+    async def close(self) -> None:
+        for store in filter(None, (self._cache, self.history.store)):
+            await store.close()
+
+    @asynccontextmanager
+    async def _addressed(
+        self, http: web.Request, request: Request
+    ) -> AsyncIterator[tuple[Request, Lease]]:
+        """The request with its envelope filled in, and a lease on its model."""
+        self._config.limits.check(request)
+        async with self.registry.lease(request.envelope.model) as lease:
+            origin = replace(
+                request.envelope.origin,
+                headers=_headers(http, _PROTOCOL_HEADERS),
+                passed=self.passed_headers(http),
+            )
+            request = with_detectors(request)
+            yield request.with_envelope(model=lease.name, caller=http[CALLER], origin=origin), lease
+
+    def _guarded(self, lease: Lease, request: Request, *, halts_on_report: bool = False) -> Model:
+        return guard(
+            lease.model, self.catalog, lease.policy, request, halts_on_report=halts_on_report
+        )
+
+    def _store(self, retention: Retention) -> Store:
+        if self._config.redis:
+            return RedisStore(self._config.redis, retention.seconds, retention.mib << 20)
+        return MemoryStore(retention.seconds, retention.mib << 20)
+
+
+def _headers(http: web.Request, names: Sequence[str]) -> dict[str, str]:
+    return {
+        name.lower(): ",".join(http.headers.getall(name)) for name in names if name in http.headers
+    }
