@@ -54,7 +54,12 @@ def stream(choice, size, data):
             writer = codec.writer(REQUEST)
             assert writer.write(events) + writer.close()
             assert end.error or codec.reply(REQUEST, result)
-        return result.text, result.reasoning, [c.arguments for c in result.tool_calls], turns.comparable(end.ending)
+        return (
+            result.text,
+            result.reasoning,
+            [c.arguments for c in result.tool_calls],
+            turns.comparable(end.ending),
+        )
 
     assert read(in_pieces(data, size)) == read(in_pieces(data, 1 << 20))
 

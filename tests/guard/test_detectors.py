@@ -123,7 +123,8 @@ def test_only_what_is_needed_is_held_back(name, text, held):
 
 def chunks(pieces, longest=40):
     chunker = Sentences(longest)
-    return [chunk for piece in pieces for chunk in chunker.push(piece)] + chunker.close()
+    found = [chunk for piece in pieces for chunk in chunker.push(piece)] + chunker.close()
+    return [chunk.text for chunk in found]
 
 
 def test_sentences():

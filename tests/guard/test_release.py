@@ -20,10 +20,9 @@ from lastword.core.events import (
     Usage,
 )
 from lastword.core.fold import Fold
-from lastword.core.request import Control
 from lastword.guard.catalog import Catalog
 from lastword.guard.detector import Detector
-from lastword.guard.guarded import Guarded
+from lastword.guard.guard import Guard
 from lastword.protocols import chat
 from lastword.protocols.detections import with_detectors
 from lastword.settings import Policy
@@ -75,7 +74,7 @@ def guarded(events, actions, rng):
     base = Detector(id="", action="report", threshold=0.5, chunker="sentence")
     BASE.detectors["sentence"] = replace(base, id="sentence", judge=slow("kiwi( m)?"))
     BASE.detectors["short"] = replace(
-        base, id="short", judge=slow("plum|p$|pl$|plu$"), max_chunk=24
+        base, id="short", judge=slow("plum"), max_chunk=24
     )
     BASE.detectors["whole"] = replace(base, id="whole", judge=slow("lime"), chunker="whole")
     asked = {name: {"action": action} for name, action in actions.items()}
@@ -84,7 +83,7 @@ def guarded(events, actions, rng):
 
     async def run():
         fold, writer, wire = Fold(1), chat.Writer(request), b""
-        async for batch in Guarded(Replay(batches), BASE, Policy()).generate(request, Control()):
+        async for batch in Guard(request, chat.CODEC, Replay(batches), BASE, Policy()).generate():
             fold.add(batch)
             wire += writer.write(batch)
         return fold.result(), wire.decode()

@@ -46,6 +46,14 @@ class Tokenizing(Protocol):
         """`param` is the request field to name if an id is out of range."""
 
 
+class Generating(Protocol):
+    """A model, or something that stands in front of one."""
+
+    def generate(self, request: Request, control: Control) -> Stream: ...
+
+    def fingerprint(self, request: Request) -> object: ...
+
+
 class Model(ABC):
     """Every model generates. What else it can do is stated here, so that nobody has to probe."""
 

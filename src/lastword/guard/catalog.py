@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, assert_never
+from typing import Any, Literal, TypeAlias, assert_never
 
 from lastword.core.errors import LastwordError, RequestError
 from lastword.core.events import Json
 from lastword.guard import builtin
 from lastword.guard.detector import Detector
 from lastword.guard.patterns import Family, OperatorPattern, PatternScanner, WholeScanner
+from lastword.guard.regex_reach import check_reach
 from lastword.guard.remote import Remote
 from lastword.guard.settings import (
     ACTIONS,
@@ -25,6 +26,12 @@ from lastword.guard.words import WordList, WordScanner
 from lastword.protocols.codec import checked
 from lastword.settings import Policy
 
+Side: TypeAlias = Literal["input", "output"]
+
+_TYPES_ON_SIDE = {
+    "input": ("text_contents", "text_chat"),
+    "output": ("text_contents", "text_chat", "text_generation"),
+}
 _ALWAYS: Json = {"pii": {"kind": "pii"}, "secrets": {"kind": "secrets"}}
 
 
@@ -42,53 +49,55 @@ class Catalog:
                 await detector.service.close()
 
     def check_policy(self, policy: Policy, key: str) -> None:
-        for side in ("input", "output"):
+        sides: dict[Side, tuple[str, ...]] = {"input": policy.input, "output": policy.output}
+        for side, enforced in sides.items():
             try:
-                self.choose(getattr(policy, side), {}, ON_V1[side])
+                self.choose_for(side, enforced, {})
             except RequestError as error:
                 raise LastwordError(f"in the settings, {key}.{side}: {error.message}") from None
+
+    def choose_for(
+        self, side: Side, enforced: Sequence[str], asked: Mapping[str, Json]
+    ) -> list[tuple[Detector, Json]]:
+        return self.choose(enforced, asked, _TYPES_ON_SIDE[side])
 
     def choose(
         self, enforced: Sequence[str], asked: Mapping[str, Json], types: Sequence[str]
     ) -> list[tuple[Detector, Json]]:
-        """Each detector as it is to run, with its parameters.
+        """Each detector as it is to run, with its parameters."""
+        return [
+            _as_asked(self._find(name, types), asked.get(name, {}), is_enforced=name in enforced)
+            for name in dict.fromkeys([*enforced, *asked])
+        ]
 
-        A caller can only tighten an enforced one, and none of their other parameters reach it.
-        """
-        chosen = []
-        for name in dict.fromkeys([*enforced, *asked]):
-            if name not in self.detectors:
-                message = (
-                    f"there is no detector {name[:80]!r}; these exist: {', '.join(self.detectors)}"
-                )
-                raise RequestError(message, "detectors", code="unknown_detector")
-            detector, params = self.detectors[name], dict(asked.get(name, {}))
-            if detector.type not in types:
-                raise RequestError(
-                    f"{name} is a {detector.type} detector, which cannot run here", "detectors"
-                )
-            threshold, action = params.pop("threshold", None), params.pop("action", None)
-            if not isinstance(threshold, int | float | None) or action not in (*ACTIONS, None):
-                message = (
-                    f"{name} needs a number as threshold, and one of {', '.join(ACTIONS)} as action"
-                )
-                raise RequestError(message, "detectors")
-            threshold = detector.threshold if threshold is None else threshold
-            action = action or detector.action
-            if name in enforced:
-                threshold, params = min(threshold, detector.threshold), {}
-                action = max(action, detector.action, key=ACTIONS.index)
-            if params and not detector.service:
-                raise RequestError(f"{name} has no parameter {min(params)[:80]!r}", "detectors")
-            chosen.append((replace(detector, threshold=threshold, action=action), params))
-        return chosen
+    def _find(self, name: str, types: Sequence[str]) -> Detector:
+        if not (detector := self.detectors.get(name)):
+            message = (
+                f"there is no detector {name[:80]!r}; these exist: {', '.join(self.detectors)}"
+            )
+            raise RequestError(message, "detectors", code="unknown_detector")
+        if detector.type not in types:
+            message = f"{name} is a {detector.type} detector, which cannot run here"
+            raise RequestError(message, "detectors")
+        return detector
 
 
-ON_V1 = {
-    "input": ("text_contents", "text_chat"),
-    "output": ("text_contents", "text_chat", "text_generation"),
-}
-"""The types of detector that can run on each side of a generation."""
+def _as_asked(detector: Detector, asked: Json, *, is_enforced: bool) -> tuple[Detector, Json]:
+    """A caller can only tighten an enforced detector, and none of their other parameters reach it."""
+    name, params = detector.id, dict(asked)
+    threshold, action = params.pop("threshold", None), params.pop("action", None) or detector.action
+    threshold = detector.threshold if threshold is None else threshold
+    if type(threshold) not in (int, float) or action not in ACTIONS:
+        message = f"{name} needs a number as threshold, and one of {', '.join(ACTIONS)} as action"
+        raise RequestError(message, "detectors")
+    if is_enforced:
+        threshold, params = min(threshold, detector.threshold), {}
+        action = max(action, detector.action, key=ACTIONS.index)
+    if not 0 <= threshold <= 1:
+        raise RequestError(f"the threshold of {name} must be from 0 to 1", "detectors")
+    if params and not detector.service:
+        raise RequestError(f"{name} has no parameter {min(params)[:80]!r}", "detectors")
+    return replace(detector, threshold=threshold, action=action), params
 
 
 def _build(name: str, settings: DetectorSettings) -> Detector:
@@ -103,19 +112,24 @@ def _build(name: str, settings: DetectorSettings) -> Detector:
         )
     match settings:
         case WordsSettings():
-            return make(scanner=partial(WordScanner, WordList(settings.words)))
+            scanner = partial(WordScanner, WordList(settings.words, f"detectors.{name}.words"))
+            return make(scanner=scanner, reads_literally=True, folds_accents=True)
         case PiiSettings():
             return make(scanner=partial(PatternScanner, builtin.pii(settings.entities)))
         case SecretsSettings():
             return make(scanner=partial(PatternScanner, builtin.SECRETS))
         case RegexSettings():
+            check_reach(settings, f"detectors.{name}")
             return _regex(
-                make, settings, OperatorPattern(settings.pattern, f"detectors.{name}.pattern")
+                partial(make, reads_literally=True),
+                settings,
+                OperatorPattern(settings.pattern, f"detectors.{name}.pattern"),
             )
         case ModelSettings():
             from lastword.guard.classifier import Classifier
 
-            return make(judge=Classifier(settings).judge, concurrency=1)
+            model = Classifier(settings)
+            return make(judge=model.judge, concurrency=1, finds_spans=model.labels_tokens)
         case RemoteSettings():
             remote = Remote(name, settings)
             chunker = settings.chunker if settings.type == "text_contents" else "whole"

@@ -1,8 +1,12 @@
-"""One growing text under some checks: what they have flagged, and how far they have all got."""
+"""One growing text under some checks: what they have flagged, and how far they have all got.
+
+Checks read the text's decoded view, and some its literal view too. Every position that comes out of
+here counts in the text as it was written.
+"""
 
 import asyncio
 import heapq
-from collections import deque
+from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
@@ -11,18 +15,18 @@ from msgspec.structs import replace
 
 from lastword.core.events import Detection
 from lastword.guard.checks import Check
-from lastword.guard.chunkers import Sentences, Whole
+from lastword.guard.decoding import Decoder, View
+from lastword.guard.readers import Finding, Reader, reader_for
 from lastword.guard.settings import Action
 
-PLACEHOLDER = "[REDACTED]"
 SLICE = 1 << 14
+"""Characters that are scanned before the event loop gets a turn."""
 
 
 class Flag(NamedTuple):
-    """Flags sort the same whichever detector answered first."""
+    """A detection, and the stretch on which it acts. Flags sort the same whichever came first."""
 
     start: int
-    """Where it takes effect. A chunk detector's block takes its whole chunk."""
     end: int
     detector: str
     serial: int
@@ -30,131 +34,123 @@ class Flag(NamedTuple):
     detection: Detection
 
 
-class _Chunks:
-    def __init__(self, check: Check) -> None:
-        detector = check.detector
-        self.check = check
-        self.chunker = Sentences(detector.max_chunk) if detector.chunker == "sentence" else Whole()
-        self.submitted = self.settled = 0
-        self.pending: deque[tuple[int, asyncio.Future[list[Detection]] | None]] = deque()
-
-    def submit(self, chunks: list[str]) -> None:
-        for chunk in chunks:
-            self.submitted += len(chunk)
-            self.pending.append(
-                (self.submitted, self.check.submit(chunk) if chunk.strip() else None)
-            )
+class _Reading(NamedTuple):
+    check: Check
+    view: View
+    reader: Reader
 
 
 class CheckedText:
-    def __init__(self, checks: Sequence[Check]) -> None:
+    def __init__(self, checks: Sequence[Check], *, is_json: bool = False) -> None:
         self.length = 0
         self.closed = False
-        self.flags: list[Flag] = []
-        """A heap."""
+        self.is_chunked = any(check.detector.judge for check in checks)
         self.edges: list[int] = []
         """A heap of the ends of chunks that have been judged."""
-        self._scanners = [(c, c.detector.scanner()) for c in checks if c.detector.scanner]
-        self.chunked = [_Chunks(check) for check in checks if check.detector.judge]
+        composes = any(not check.detector.folds_accents for check in checks)
+        self._decoder = Decoder(is_json=is_json, composes=composes)
+        self._decoded = [_Reading(each, self._decoder.decoded, reader_for(each)) for each in checks]
+        self._literal: list[_Reading] = []
+        self._awaiting_literal = [each for each in checks if each.detector.reads_literally]
+        self._literal_so_far: list[str] = []
+        self._pieces: list[str] = []
+        self._piece_ends: list[int] = []
+        self._flags: list[Flag] = []
+        """A heap."""
+        self._seen: set[tuple[object, ...]] = set()
         self._serials = count()
+
+    @property
+    def has_flags(self) -> bool:
+        return bool(self._flags)
 
     def push(self, text: str) -> None:
         self.length += len(text)
-        for check, scanner in self._scanners:
-            if detections := scanner.push(text):
-                self._flag(check, detections)
-        for chunks in self.chunked:
-            chunks.submit(chunks.chunker.push(text))
+        self._pieces.append(text)
+        self._piece_ends.append(self.length)
+        self._feed(*self._decoder.push(text))
+
+    def close(self, *, cut: bool) -> None:
+        """`cut` says that a stop or the limit ended the text."""
+        if not self.closed:
+            self.closed = True
+            self._feed(*self._decoder.push("", final=True))
+            for reading in (*self._decoded, *self._literal):
+                reading.reader.close(cut=cut)
 
     async def read(self, text: str) -> None:
         """Take a whole text, and leave the event loop time for others."""
+        if len(text) > SLICE:  # Catching up later would have to be done all at once.
+            self._start_literal_readers()
         for start in range(0, len(text), SLICE):
             if start:
                 await asyncio.sleep(0)
             self.push(text[start : start + SLICE])
         self.close(cut=False)
 
-    def close(self, *, cut: bool) -> None:
-        if not self.closed:
-            self.closed = True
-            for check, scanner in self._scanners:
-                self._flag(check, scanner.close(cut=cut))
-            for chunks in self.chunked:
-                chunks.submit(chunks.chunker.close())
-
     def settle(self) -> int:
         """Take in the answers that have come. Every flag before the returned position is known."""
         settled = self.length
-        for _, scanner in self._scanners:
-            settled = min(settled, scanner.settled)
-        for chunks in self.chunked:
-            while chunks.pending and (not chunks.pending[0][1] or chunks.pending[0][1].done()):
-                end, answer = chunks.pending.popleft()
-                self._flag(chunks.check, answer.result() if answer else [], (chunks.settled, end))
-                chunks.settled = end
-                heapq.heappush(self.edges, end)
-            settled = min(settled, chunks.settled)
+        for check, view, reader in (*self._decoded, *self._literal):
+            for finding in reader.collect():
+                self._flag(check, view, finding)
+            if self.is_chunked:
+                for edge in reader.take_edges():
+                    heapq.heappush(self.edges, view.start(edge))
+            settled = min(settled, view.start(reader.settled))
         return settled
 
     def take(self, before: int) -> list[Flag]:
         """The flags that start before a position, in order."""
         taken = []
-        while self.flags and self.flags[0].start < before:
-            taken.append(heapq.heappop(self.flags))
+        while self._flags and self._flags[0].start < before:
+            taken.append(heapq.heappop(self._flags))
         return taken
 
     def take_all(self) -> list[Flag]:
         self.settle()
         return self.take(self.length + 1)
 
-    def _flag(
-        self, check: Check, detections: list[Detection], chunk: tuple[int, int] | None = None
-    ) -> None:
-        action, base = check.detector.action, chunk[0] if chunk else 0
-        for detection in check.kept(detections):
-            if detection.start is None or detection.end is None:
-                start, end = chunk or (0, self.length)
-            else:
-                start, end = base + detection.start, base + detection.end
-                detection = replace(detection, start=start, end=end)
-                if chunk and (
-                    action == "block" or start == end
-                ):  # An empty span points at nothing.
-                    start, end = chunk
-            flag = Flag(start, end, check.detector.id, next(self._serials), action, detection)
-            heapq.heappush(self.flags, flag)
-
-
-class Redactor:
-    """Replaces flagged stretches. It is given flags, and pieces of text, each in order."""
-
-    def __init__(self) -> None:
-        self.used = False
-        self._spans: deque[list[int]] = deque()
-        self._marked = False
-
-    def add(self, flags: Sequence[Flag]) -> None:
+    def put_back(self, flags: Sequence[Flag]) -> None:
         for flag in flags:
-            if flag.action == "report":
-                continue
-            self.used = True
-            if self._spans and flag.start < self._spans[-1][1]:
-                self._spans[-1][1] = max(self._spans[-1][1], flag.end)
-            else:
-                self._spans.append([flag.start, flag.end])
+            heapq.heappush(self._flags, flag)
 
-    def apply(self, start: int, text: str) -> str:
-        spans, end, at, shown = self._spans, start + len(text), start, []
-        while spans and spans[0][0] < end:
-            first, last = spans[0]
-            if last > at:
-                shown += [
-                    text[at - start : max(first, at) - start],
-                    "" if self._marked else PLACEHOLDER,
-                ]
-                at, self._marked = min(last, end), True
-            if last > end:
-                break
-            spans.popleft()
-            self._marked = False
-        return "".join(shown) + text[at - start :] if shown else text
+    def _feed(self, literal: str, decoded: str) -> None:
+        if decoded:
+            for reading in self._decoded:
+                reading.reader.push(decoded)
+        if self._awaiting_literal:
+            # While the two views are the same, one reader serves for both.
+            self._literal_so_far.append(literal)
+            if self._decoder.views_differ:
+                self._start_literal_readers()
+        elif literal:
+            for reading in self._literal:
+                reading.reader.push(literal)
+
+    def _start_literal_readers(self) -> None:
+        for check in self._awaiting_literal:
+            self._literal.append(_Reading(check, self._decoder.literal, reader_for(check)))
+            self._literal[-1].reader.push("".join(self._literal_so_far))
+        self._awaiting_literal, self._literal_so_far = [], []
+
+    def _flag(self, check: Check, view: View, finding: Finding) -> None:
+        detection, detector = finding.detection, check.detector
+        if detection.start is not None and detection.end is not None:
+            start = view.start(detection.start)
+            end = max(start, view.end(detection.end))
+            detection = replace(detection, start=start, end=end, text=self._written(start, end))
+        if detector.reads_literally:
+            identity = detector.id, detection.start, detection.end
+            if identity in self._seen:  # The other view has found it.
+                return
+            self._seen.add(identity)
+        stretch = view.start(finding.start), view.end(finding.end)
+        flag = Flag(*stretch, detector.id, next(self._serials), detector.action, detection)
+        heapq.heappush(self._flags, flag)
+
+    def _written(self, start: int, end: int) -> str:
+        first = bisect_right(self._piece_ends, start)
+        last = bisect_right(self._piece_ends, end - 1)
+        base = self._piece_ends[first - 1] if first else 0
+        return "".join(self._pieces[first : last + 1])[start - base : end - base]

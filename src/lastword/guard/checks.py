@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from lastword import logs
 from lastword.core.errors import RequestError
 from lastword.core.events import Detection
-from lastword.guard.detector import Context, Detector
+from lastword.guard.detector import Context, Detector, DetectorError
 from lastword.http_client import Closed
 
 _BATCH = 64
@@ -20,13 +20,13 @@ Batch = list[tuple[str, asyncio.Future[list[Detection]]]]
 class Check:
     """Chunks that are submitted together go to the detector together."""
 
-    def __init__(self, detector: Detector, context: Context, team: "Checks") -> None:
+    def __init__(self, detector: Detector, context: Context, checks: "Checks") -> None:
         self.detector = detector
         self.hides = detector.action != "report"
         self.holds = self.hides or detector.chunker != "whole"
         """Whether text waits for it. A report on the whole text can come after the text."""
         self._context = context
-        self._team = team
+        self._checks = checks
         self._open: Batch = []
         self._slots = asyncio.Semaphore(detector.concurrency)
 
@@ -35,8 +35,8 @@ class Check:
         if not self._open or len(self._open) == _BATCH:
             self._open = []
             task = asyncio.ensure_future(self._judge(self._open))
-            self._team.tasks.add(task)
-            task.add_done_callback(self._team.finished)
+            self._checks.tasks.add(task)
+            task.add_done_callback(self._checks.finished)
         self._open.append((chunk, future))
         return future
 
@@ -58,13 +58,15 @@ class Check:
                 error = self._explain(failure)
                 logs.warning("a detector failed", detector=detector.id, status=error.status)
                 if not detector.fail_open or isinstance(failure, Closed):
-                    self._team.error = self._team.error or error
+                    self._checks.error = self._checks.error or error
                     return
-                self._team.skipped.add(detector.id)
+                self._checks.skipped.add(detector.id)
                 results = [[] for _ in batch]
-        discreet = self._team.hides and detector.service
+        labels_may_leak = self._checks.hides and detector.service
         for (chunk, future), result in zip(batch, results, strict=True):
-            future.set_result([_discreet(each, chunk) for each in result] if discreet else result)
+            future.set_result(
+                [_with_safe_labels(each, chunk) for each in result] if labels_may_leak else result
+            )
 
     def _explain(self, failure: Exception) -> RequestError:
         status, problem = 502, "failed"
@@ -73,8 +75,9 @@ class Check:
         elif isinstance(failure, Closed):
             status, problem = 503, "was cut off, since the server is stopping"
         elif isinstance(failure, RequestError):
-            said = [] if self._team.hides else getattr(failure, "__notes__", [])
-            status, problem = failure.status, ": ".join(filter(None, [failure.message, *said]))
+            status, problem = failure.status, failure.message
+            if isinstance(failure, DetectorError) and failure.said and not self._checks.hides:
+                problem += f": {failure.said}"
         return RequestError(
             f"the detector {self.detector.id} {problem}", status=status, downstream=True
         )
@@ -86,6 +89,9 @@ class Checks:
     def __init__(self, chosen: Iterable[tuple[Detector, Context]]) -> None:
         self.all = [Check(detector, context, self) for detector, context in chosen]
         self.hides = any(check.hides for check in self.all)
+        self.redacts = any(check.detector.action == "redact" for check in self.all)
+        self.holding = [check for check in self.all if check.holds]
+        self.trailing = [check for check in self.all if not check.holds]
         self.tasks: set[asyncio.Task[None]] = set()
         self.changed = asyncio.Event()
         self.error: RequestError | None = None
@@ -115,7 +121,7 @@ class Checks:
         return replace(detection, text=quoted, details=None)
 
 
-def _discreet(detection: Detection, chunk: str) -> Detection:
+def _with_safe_labels(detection: Detection, chunk: str) -> Detection:
     """A remote detector's labels are whatever it likes, and some are the flagged words."""
     flagged = (detection.text or chunk).casefold()
     words = set(_WORD.findall(flagged))

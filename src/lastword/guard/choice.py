@@ -1,9 +1,18 @@
-"""One choice's events, let out in order and only as far as they have been checked."""
+"""One choice's events, let out in order and only as far as they have been checked.
+
+Events wait in one queue. Text of one kind that comes in a row is a *run*, and belongs to a *field*:
+the answer, a block of reasoning, a refusal or one call's arguments. Detectors read a field as one
+text, and offsets count within it. The run at the front of the queue leaves as far as every detector
+has settled it, and nothing behind that run leaves before it.
+
+What leaves, and where a block cuts, depends only on the text. It does not depend on how the text
+arrived or on which detector answered first, so a streamed reply equals an unstreamed one.
+"""
 
 import heapq
-import json
 from collections import deque
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from msgspec.structs import replace
 
@@ -12,7 +21,6 @@ from lastword.core.events import (
     CallStart,
     Cause,
     Content,
-    Detection,
     Detections,
     End,
     Ending,
@@ -25,221 +33,216 @@ from lastword.core.events import (
     Text,
     Token,
 )
-from lastword.guard.arguments import Atom, Shape, Unescaper
-from lastword.guard.checked_text import CheckedText, Flag, Redactor
+from lastword.core.request import Request
+from lastword.guard.checked_text import CheckedText, Flag
 from lastword.guard.checks import Checks
+from lastword.guard.detector import moved
+from lastword.guard.redaction import Redactor
 
-Written = Text | Reasoning | Refusal | CallArguments
-_FIELDS = {Text: None, Reasoning: "reasoning", Refusal: "refusal", CallArguments: "arguments"}
+Written: TypeAlias = Text | Reasoning | Refusal | CallArguments
+_FIELD_NAMES = {Text: None, Reasoning: "reasoning", Refusal: "refusal", CallArguments: "arguments"}
 
 
 class _Field:
-    """The answer, a run of reasoning, or one call's arguments. Offsets count within it."""
-
-    def __init__(self, first: Written, checks: Checks, base: int) -> None:
+    def __init__(self, first: Written, checks: Checks, offset: int, *, is_json: bool) -> None:
+        """`offset` is the length of the earlier fields that a client shows as one text with it."""
         self.first = first
-        self.base = base
-        self.watch = CheckedText([check for check in checks.all if check.holds])
-        self.afterwards = CheckedText([check for check in checks.all if not check.holds])
-        self.redactor = Redactor()
-        self.unescaper = Unescaper() if isinstance(first, CallArguments) else None
-        self.atoms: deque[tuple[int, Atom]] = deque()
-        """Each with its place among all the choice's events."""
-        self.run_ends: dict[int, int] = {}
-        """By place, where the text before the next event of another kind ends."""
+        self.offset = offset
+        self.checked = CheckedText(checks.holding, is_json=is_json)
+        self.afterwards = CheckedText(checks.trailing, is_json=is_json) if checks.trailing else None
+        """Under the checks that text does not wait for. It reads only what has left."""
+        self.redactor = Redactor(is_json=is_json) if checks.redacts else None
         self.released = 0
 
 
+@dataclass
+class _Run:
+    owner: _Field
+    end: int = 0
+    """Its end within its field."""
+    pieces: deque[str] = field(default_factory=deque)
+    """What has not left yet."""
+
+    def take(self, count: int) -> str:
+        taken = []
+        while count > 0:
+            piece = self.pieces.popleft()
+            if len(piece) > count:
+                self.pieces.appendleft(piece[count:])
+            taken.append(piece[:count])
+            count -= len(piece)
+        return "".join(taken)
+
+
 class GuardedChoice:
-    def __init__(self, choice: int, checks: Checks, out: list[Event], *, stops: bool) -> None:
-        """With `stops`, any ending may be a cut: an upstream need not say that a stop matched."""
-        self._stops = stops
+    def __init__(self, choice: int, request: Request, checks: Checks, out: list[Event]) -> None:
         self.choice = choice
-        self.blocked = self.ended = False
+        self.blocked = False
+        self.ended = False
+        constraint = request.generation.constraint
+        is_whole_answer = not (request.input.continued_text or request.generation.echo)
+        self._answer_is_json = bool(constraint and constraint.kind == "json" and is_whole_answer)
+        self._has_stops = bool(request.text_stops)
         self._checks = checks
         self._out = out
         self._fields: list[_Field] = []
-        self._open: dict[type, _Field] = {}
-        self._queue: deque[_Field | Content | Token] = deque()
-        self._front = 0
-        """The place of the queue's first item."""
+        self._open: dict[type[Written], _Field] = {}
+        self._queue: deque[_Run | Content | Token] = deque()
         self._end: End | None = None
-        self._reports_anything_late = any(not check.holds for check in checks.all)
 
     def add(self, event: Content | Token | End) -> None:
         if self._end:
             return
-        if isinstance(event, End):
-            self._end = event
-            for kind in list(self._open):
-                self._close(kind, cut=self._was_cut(event))
-        elif isinstance(event, Text | Reasoning | Refusal | CallArguments):
-            self._write(event)
-        elif isinstance(event, Logprobs) and not self._checks.hides:
-            self._out.append(
-                event
-            )  # Ahead of their text, which would otherwise leave token by token.
-        elif not (
-            self._checks.hides and isinstance(event, Extra | Token | Logprobs)
-        ):  # Those are unchecked.
-            if isinstance(event, CallStart | ReasoningSignature):
+        match event:
+            case Text() | Reasoning() | Refusal() | CallArguments():
+                self._write(event)
+            case End():
+                self._end = event
+                for kind in list(self._open):
+                    self._close(kind, cut=self._may_be_cut(event))
+            case Extra() | Token() | Logprobs() if self._checks.hides:
+                pass  # No detector has read these, and they can spell the hidden text.
+            case Logprobs():
+                self._out.append(event)  # In the queue, they would split their text token by token.
+            case Detections():  # An upstream's own.
+                published = tuple(map(self._checks.published, event.results))
+                self._out.append(replace(event, results=published))
+            case CallStart() | ReasoningSignature():
                 self._close(Reasoning)
                 self._close(CallArguments)
-            self._queue.append(event)
-
-    def _was_cut(self, end: End) -> bool:
-        return self._stops or end.ending.cause is not Cause.END_OF_TURN
-
-    def _write(self, event: Written) -> None:
-        kind = type(event)
-        if not self._queue or self._queue[-1] is not self._open.get(kind):
-            # The answer stays open across calls, since its pieces are shown as one text.
-            for other in {Reasoning, CallArguments}.intersection(self._open) - {kind}:
-                self._close(other)
-            if kind not in self._open:
-                earlier = (f.watch.length for f in self._fields if type(f.first) is Reasoning)
-                self._open[kind] = _Field(event, self._checks, sum(earlier) * (kind is Reasoning))
-                self._fields.append(self._open[kind])
-            self._queue.append(self._open[kind])
-        field = self._open[kind]
-        if field.unescaper:
-            self._push(field, list(field.unescaper.push(event.text)))
-        else:
-            self._push(field, [Atom(Shape.PLAIN, event.text, event.text)])
-
-    def _push(self, field: _Field, atoms: list[Atom]) -> None:
-        if not atoms:
-            return
-        if not self._queue or self._queue[-1] is not field:
-            self._queue.append(field)
-        place = self._front + len(self._queue) - 1
-        for atom in atoms:
-            field.atoms.append((place, atom))
-            if atom.text:
-                field.watch.push(atom.text)
-        field.run_ends[place] = field.watch.length
-
-    def _close(self, kind: type, *, cut: bool = False) -> None:
-        if field := self._open.pop(kind, None):
-            if field.unescaper:
-                self._push(field, list(field.unescaper.push("", final=True)))
-            field.watch.close(cut=cut)
+                self._queue.append(event)
+            case _:
+                self._queue.append(event)
 
     def advance(self) -> None:
         """Append to `out` whatever can leave now."""
         queue = self._queue
         while queue and not self.blocked:
-            item = queue[0]
-            if isinstance(item, _Field):
-                self._release(item)
-                if self.blocked or (item.atoms and item.atoms[0][0] == self._front):
+            front = queue[0]
+            if isinstance(front, _Run):
+                may_grow = len(queue) == 1 and not front.owner.checked.closed
+                self._release(front, may_grow=may_grow)
+                if front.pieces or may_grow:
                     break
-                if len(queue) == 1 and not item.watch.closed:
-                    return
-            elif not (
-                isinstance(item, ReasoningSignature) and any(f.redactor.used for f in self._fields)
-            ):
-                self._out.append(item)  # A signature may hold the reasoning that was redacted.
+            elif not (isinstance(front, ReasoningSignature) and self._has_redacted):
+                self._out.append(front)  # A signature may hold the reasoning that was redacted.
             queue.popleft()
-            self._front += 1
+        if self.blocked:
+            self._end = End(self.choice, Ending(Cause.GUARDRAIL))
         if self._end and not self.ended and (self.blocked or not queue):
             self._finish(self._end)
 
-    def _release(self, field: _Field) -> None:
-        """Out in steps, each ending at a chunk's edge and none inside a flag."""
-        watch = field.watch
-        settled = watch.settle()
-        while not self.blocked and field.atoms and field.atoms[0][0] == self._front:
-            while watch.edges and watch.edges[0] <= field.released:
-                heapq.heappop(watch.edges)
-            limit = min(settled, watch.edges[0]) if watch.edges else settled
-            run_end = field.run_ends.get(self._front, settled)
-            limit = min(limit, run_end)
-            flags = watch.take(limit) if watch.flags else []
-            if flags:
-                flags, limit = self._weigh(watch, flags, limit, settled, run_end)
-            before = field.released
-            field.redactor.add([flag for flag in flags if flag.action == "redact"])
-            text, moved = self._consume(field, limit)
-            if flags or (text and watch.chunked):
-                self._report(field, flags, before)
-            if text:
-                self._out.append(replace(field.first, text=text))
-            if not moved and (limit == settled or not (watch.edges and watch.edges[0] <= limit)):
-                break
-            if not moved:  # The edge lies inside an atom.
-                heapq.heappop(watch.edges)
-        if self.blocked:
-            self._end = End(self.choice, Ending(Cause.GUARDRAIL))
+    @property
+    def _has_redacted(self) -> bool:
+        return any(each.redactor and each.redactor.has_stretches for each in self._fields)
 
-    def _weigh(
-        self, watch: CheckedText, flags: list[Flag], limit: int, settled: int, run_end: int
+    def _may_be_cut(self, end: End) -> bool:
+        """With stops, any ending may be a cut: an upstream need not say that one matched."""
+        return self._has_stops or end.ending.cause is not Cause.END_OF_TURN
+
+    def _write(self, event: Written) -> None:
+        kind, run = type(event), self._queue[-1] if self._queue else None
+        if not (isinstance(run, _Run) and run.owner is self._open.get(kind)):
+            # The answer stays open across calls, since its pieces are shown as one text.
+            for other in (Reasoning, CallArguments):
+                if other is not kind:
+                    self._close(other)
+            run = _Run(self._open.get(kind) or self._open_field(event))
+            self._queue.append(run)
+        if event.text:
+            run.pieces.append(event.text)
+            run.owner.checked.push(event.text)
+        run.end = run.owner.checked.length
+
+    def _open_field(self, first: Written) -> _Field:
+        offset = 0
+        if isinstance(first, Reasoning):
+            offset = sum(f.checked.length for f in self._fields if isinstance(f.first, Reasoning))
+        is_json = isinstance(first, CallArguments) or (
+            isinstance(first, Text) and self._answer_is_json
+        )
+        self._open[type(first)] = opened = _Field(first, self._checks, offset, is_json=is_json)
+        self._fields.append(opened)
+        return opened
+
+    def _close(self, kind: type[Written], *, cut: bool = False) -> None:
+        if closing := self._open.pop(kind, None):
+            closing.checked.close(cut=cut)
+
+    def _release(self, run: _Run, *, may_grow: bool) -> None:
+        """Send the run's settled text, a chunk at a time, so that each comes with its own results."""
+        owner, checked = run.owner, run.owner.checked
+        settled = checked.settle()
+        while run.pieces and not self.blocked:
+            while checked.edges and checked.edges[0] <= owner.released:
+                heapq.heappop(checked.edges)
+            limit = min(settled, run.end, checked.edges[0] if checked.edges else settled)
+            flags: list[Flag] = []
+            if checked.has_flags:
+                flags, limit = self._due_flags(checked, limit, settled, run.end)
+            if limit <= owner.released and not flags:
+                return
+            text = run.take(limit - owner.released)
+            self._send(owner, text, flags, is_last=self.blocked or not (run.pieces or may_grow))
+        if owner.redactor and not (may_grow or run.pieces):
+            self._send(owner, "", [], is_last=True)
+
+    def _due_flags(
+        self, checked: CheckedText, limit: int, settled: int, run_end: int
     ) -> tuple[list[Flag], int]:
-        """The flags to act on now, and how far the text can go with them."""
-        reach = whole = index = 0
-        while index < len(flags):
-            flag = flags[index]
+        """The flags to act on now, and how far the text can go with them.
+
+        Text never stops inside a flag, so the limit moves on to the end of each that it has reached.
+        """
+        flags = checked.take(limit)
+        reach = 0
+        cluster = 0
+        """Where in `flags` the latest group of overlapping ones begins."""
+        for index, flag in enumerate(flags):  # The list grows as the limit moves on.
             if flag.action == "block":
                 self.blocked = True
                 return [each for each in flags if each.start <= flag.start], flag.start
             if flag.start >= reach:
-                whole = index
-            reach, index = max(reach, flag.end), index + 1
+                cluster = index
+            reach = max(reach, flag.end)
             if reach > limit:
                 limit = min(reach, settled, run_end)
-                flags += watch.take(limit)
+                flags += checked.take(limit)
         if reach <= settled:
             return flags, limit
-        for flag in flags[whole:]:  # They reach into text that others have yet to check.
-            heapq.heappush(watch.flags, flag)
-        return flags[:whole], flags[whole].start
+        checked.put_back(flags[cluster:])  # They reach into text that others have yet to check.
+        return flags[:cluster], flags[cluster].start
 
-    def _consume(self, field: _Field, limit: int) -> tuple[str, bool]:
-        """The next atoms, up to a position, as they are to be shown; and whether there were any."""
-        atoms, shown = field.atoms, []
-        while atoms and atoms[0][0] == self._front:
-            place, (shape, text, written) = atoms[0]
-            room = limit - field.released
-            if len(text) <= room:
-                atoms.popleft()
-            elif shape is Shape.PLAIN and room > 0:
-                atoms[0] = place, Atom(shape, text[room:], text[room:])
-                text = written = text[:room]
-            else:
-                break
-            if (
-                shape is not Shape.STRUCTURE
-                and (safe := field.redactor.apply(field.released, text)) != text
-            ):
-                written = json.dumps(safe) if shape is Shape.SCALAR else safe
-            shown.append(written)
-            field.released += len(text)
-            if self._reports_anything_late and text:
-                field.afterwards.push(text)
-        return "".join(shown), bool(shown)
+    def _send(self, owner: _Field, text: str, flags: list[Flag], *, is_last: bool) -> None:
+        start, shown = owner.released, text
+        owner.released += len(text)
+        if owner.afterwards and text:
+            owner.afterwards.push(text)
+        if redactor := owner.redactor:
+            for flag in flags:
+                if flag.action == "redact":
+                    redactor.add(flag.start, flag.end)
+            start, shown = redactor.position, redactor.push(text, final=is_last)
+        if flags or (shown and owner.checked.is_chunked):
+            self._report(owner, flags, owner.offset + start)
+        if shown:
+            self._out.append(replace(owner.first, text=shown))
 
-    def _report(self, field: _Field, flags: list[Flag], base: int | None) -> None:
-        place: dict[str, Any] = {"field": _FIELDS[type(field.first)]}
-        place["call_index"] = getattr(field.first, "index", None)
-
-        published = (self._checks.published(_moved(flag.detection, field.base)) for flag in flags)
-        results = tuple(replace(detection, **place) for detection in published)
-        self._out.append(
-            Detections(self.choice, results, text_start=None if base is None else base + field.base)
-        )
+    def _report(self, owner: _Field, flags: list[Flag], text_start: int | None) -> None:
+        name = _FIELD_NAMES[type(owner.first)]
+        call_index = owner.first.index if isinstance(owner.first, CallArguments) else None
+        published = (self._checks.published(moved(flag.detection, owner.offset)) for flag in flags)
+        results = tuple(replace(each, field=name, call_index=call_index) for each in published)
+        self._out.append(Detections(self.choice, results, text_start=text_start))
 
     def _finish(self, end: End) -> None:
-        for field in self._fields:
-            field.afterwards.close(cut=self._was_cut(end))
-        if any(field.afterwards.settle() < field.afterwards.length for field in self._fields):
+        """The ending waits for the checks that read the text only after it has left."""
+        trailing = [(each, each.afterwards) for each in self._fields if each.afterwards]
+        for _, checked in trailing:
+            checked.close(cut=self._may_be_cut(end))
+        if any(checked.settle() < checked.length for _, checked in trailing):
             return
-        for field in self._fields if self._reports_anything_late else ():
-            self._report(field, field.afterwards.take_all(), None)
+        for owner, checked in trailing:
+            self._report(owner, checked.take_all(), None)
         self.ended = True
         self._out.append(end)
-
-
-def _moved(detection: Detection, by: int) -> Detection:
-    if detection.start is None or detection.end is None:
-        return detection
-    return replace(detection, start=detection.start + by, end=detection.end + by)

@@ -1,6 +1,7 @@
 """Cutting text into the chunks that detectors judge. Chunks join back to exactly the text."""
 
 import re
+from typing import NamedTuple
 
 _CLOSERS = "\"')\\]”’"
 _ABBREVIATIONS = r"(?<!\b[A-Z]\.)(?<!\b(?:Mr|Ms|Dr|St|vs)\.)(?<!\b(?:Mrs|e\.g|i\.e)\.)"
@@ -12,6 +13,12 @@ _EDGE = re.compile(
 _VISIBLE = re.compile(r"\S")
 
 
+class Chunk(NamedTuple):
+    text: str
+    is_forced: bool = False
+    """It was cut for its length, and not where a sentence ends."""
+
+
 class Sentences:
     """Whitespace between sentences starts the later one. A long one is cut at a space, if it can be."""
 
@@ -19,9 +26,9 @@ class Sentences:
         self._longest = longest
         self._held = ""
 
-    def push(self, text: str) -> list[str]:
+    def push(self, text: str) -> list[Chunk]:
         searched, text = len(self._held), self._held + text
-        chunks, start = list[str](), 0
+        chunks, start = list[Chunk](), 0
         while True:
             limit = start + self._longest
             visible = _VISIBLE.search(text, start, limit)
@@ -34,20 +41,20 @@ class Sentences:
             else:
                 self._held = text[start:]
                 return chunks
-            chunks.append(text[start:end])
+            chunks.append(Chunk(text[start:end], is_forced=not edge))
             start = end
 
-    def close(self) -> list[str]:
-        return [self._held] if self._held else []
+    def close(self) -> list[Chunk]:
+        return [Chunk(self._held)] if self._held else []
 
 
 class Whole:
     def __init__(self) -> None:
         self._pieces: list[str] = []
 
-    def push(self, text: str) -> list[str]:
+    def push(self, text: str) -> list[Chunk]:
         self._pieces.append(text)
         return []
 
-    def close(self) -> list[str]:
-        return [text] if (text := "".join(self._pieces)) else []
+    def close(self) -> list[Chunk]:
+        return [Chunk(text)] if (text := "".join(self._pieces)) else []

@@ -31,10 +31,10 @@ class Classifier:
                 settings.source, trust_remote_code=False, attn_implementation="eager"
             )
             kinds = config.architectures or [""]
-            self._by_token = kinds[0].endswith("ForTokenClassification")
-            if not (self._by_token or kinds[0].endswith("ForSequenceClassification")):
+            self.labels_tokens = kinds[0].endswith("ForTokenClassification")
+            if not (self.labels_tokens or kinds[0].endswith("ForSequenceClassification")):
                 raise ModelError(f"{settings.source} is neither a text nor a token classifier")
-            task: Any = "token-classification" if self._by_token else "text-classification"
+            task: Any = "token-classification" if self.labels_tokens else "text-classification"
             self._pipeline: Any = transformers.pipeline(
                 task,
                 settings.source,
@@ -52,7 +52,7 @@ class Classifier:
         self._overlap = tokenizer.model_max_length // 4
         names = [config.id2label[index] for index in range(config.num_labels)]
         self._names = [name.removeprefix("B-").removeprefix("I-") for name in names]
-        unflagged = "O" if self._by_token else names[0] if len(names) > 1 else None
+        unflagged = "O" if self.labels_tokens else names[0] if len(names) > 1 else None
         self._labels = set(settings.labels or set(self._names) - {unflagged})
         if unknown := self._labels - set(self._names):
             known = ", ".join(dict.fromkeys(self._names))
@@ -73,7 +73,7 @@ class Classifier:
             if not (live := [pair for pair in taken if pair[1].set_running_or_notify_cancel()]):
                 continue
             try:
-                results = (self._entities if self._by_token else self._classes)(
+                results = (self._entities if self.labels_tokens else self._classes)(
                     [t for t, _ in live]
                 )
             except Exception as error:

@@ -4,9 +4,20 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from lastword.backends.model import Health
+from lastword.core.errors import RequestError
 from lastword.core.events import Detection, Json
 from lastword.guard.settings import Action, ChunkerName, DetectorType
+
+
+class DetectorError(RequestError):
+    """A remote detector's error. What it `said` may quote the text, so it is kept apart."""
+
+    def __init__(self, message: str, said: str, *, status: int) -> None:
+        super().__init__(message, status=status)
+        self.said = said
 
 
 class Scanner(Protocol):
@@ -59,6 +70,17 @@ class Detector:
     timeout_seconds: float = 30
     fail_open: bool = False
     service: RemoteService | None = None
+    reads_literally: bool = False
+    """It looks for an operator's own strings, so it also reads the text as it was written."""
+    folds_accents: bool = False
+    """It makes no difference to it whether accents are composed."""
+    finds_spans: bool = True
+    """False if it is known to give only verdicts on whole chunks."""
+
+    @property
+    def reads_text(self) -> bool:
+        """If not, it judges the conversation as a whole."""
+        return self.type == "text_contents"
 
     async def health(self) -> Health:
         return await self.service.health() if self.service else Health(200)
@@ -66,3 +88,9 @@ class Detector:
 
 def found(label: str, kind: str, start: int, end: int, text: str, score: float = 1.0) -> Detection:
     return Detection(label, kind, score, start, end, text)
+
+
+def moved(detection: Detection, by: int) -> Detection:
+    if detection.start is None or detection.end is None or not by:
+        return detection
+    return replace(detection, start=detection.start + by, end=detection.end + by)

@@ -11,9 +11,11 @@ from msgspec import Struct
 from lastword.backends.model import Health
 from lastword.core.errors import RequestError
 from lastword.core.events import Detection, Json
-from lastword.guard.detector import Context
+from lastword.core.request import Request
+from lastword.guard.detector import Context, DetectorError
 from lastword.guard.settings import RemoteSettings
 from lastword.http_client import Client, Closed, read_at_most
+from lastword.protocols.chat.request import message_body
 from lastword.settings import secret
 
 _PATHS = {
@@ -106,8 +108,18 @@ class Remote:
                 raise RequestError("answered in the wrong shape", status=502) from None
             problem = {}
         status = problem["code"] if isinstance(problem.get("code"), int) else response.status
-        failure = RequestError(
-            f"answered {status}", status=status if status in _KEPT_STATUSES else 502
+        said = str(problem.get("message") or "")[:500]
+        raise DetectorError(
+            f"answered {status}", said, status=status if status in _KEPT_STATUSES else 502
         )
-        failure.add_note(str(problem.get("message") or "")[:500])  # It may quote the text.
-        raise failure
+
+
+def verdict_fields(request: Request, kind: str, text: str, *, is_output: bool) -> Json:
+    """What a detector that judges a whole exchange is sent. On output, `text` is the reply."""
+    prompts = [{"role": "user", "content": str(prompt)} for prompt in request.input.prompts]
+    messages = prompts or list(map(message_body, request.input.messages))
+    if kind == "text_generation":
+        return {"prompt": "\n".join(each["content"] for each in messages), "generated_text": text}
+    if is_output:
+        messages.append({"role": "assistant", "content": text})
+    return {"messages": messages, "tools": [tool.declaration() for tool in request.input.tools]}

@@ -19,7 +19,7 @@ Names = Annotated[list[Annotated[str, Meta(pattern=r"\S")]], Meta(min_length=1)]
 
 class _Detector(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="kind"):
     action: Action = "report"
-    threshold: float = 0.5
+    threshold: Annotated[float, Meta(ge=0, le=1)] = 0.5
 
 
 class _Slow(_Detector, frozen=True, kw_only=True):

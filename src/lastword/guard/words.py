@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
 
+from lastword.core.errors import LastwordError
 from lastword.core.events import Detection
 from lastword.core.matcher import Matcher
 from lastword.guard.detector import found
@@ -41,8 +42,10 @@ def _folded(text: str) -> tuple[str, Sequence[int]]:
 
 
 class WordList:
-    def __init__(self, words: Sequence[str]) -> None:
-        folded = {_folded(" ".join(word.split()))[0] for word in words} - {""} or {"\ufffe"}
+    def __init__(self, words: Sequence[str], key: str) -> None:
+        folded = {_folded(" ".join(word.split()))[0] for word in words}
+        if not all(word.strip() for word in folded):
+            raise LastwordError(f"in the settings, {key} has a word with no visible character")
         edge = rf"(?<!{_LETTER})(?<!{_MARKS})|(?!{_LETTER})"
         self.matcher = Matcher(sorted(folded, key=len, reverse=True), where=edge)
         self.shorter = {
@@ -81,9 +84,8 @@ class WordScanner:
                     break
             at += 1
         keep, base = sources[at - 1], self.settled
-        while (
-            at > 1 and sources[at - 2] == keep
-        ):  # A character that folds to several is held whole.
+        # A character that folds to several is held whole.
+        while at > 1 and sources[at - 2] == keep:
             at -= 1
         self._before, self._held, self.settled = text[at - 1], raw[keep:], base + keep
         return [found("word", "words", base + a, base + b, raw[a:b]) for a, b in hits if a < keep]

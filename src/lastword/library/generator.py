@@ -18,7 +18,6 @@ from lastword.core.errors import LastwordError, ModelError
 from lastword.core.events import End, Event, Json, Usage
 from lastword.core.fold import Result
 from lastword.core.limits import RequestLimits
-from lastword.core.request import Control, Request
 from lastword.library.invocation import Invocation, OnText, OnToken, PromptOrMessages
 from lastword.settings import DEFAULT_MODEL, EngineSettings, Policy, in_words
 
@@ -87,7 +86,7 @@ class Generator:
         any trimming, so also the end token and the tokens of a stop sequence.
         """
         call = Invocation(prompt, options, self._limits, on_text, on_token)
-        with closing(self._batches(call.request)) as batches:
+        with closing(self._batches(call)) as batches:
             for batch in batches:
                 call.add(batch)
         return call.finish(call.fold.result())
@@ -101,7 +100,7 @@ class Generator:
         **options: Any,
     ) -> Result:
         call = Invocation(prompt, options, self._limits, on_text, on_token)
-        async with aclosing(self._abatches(call.request)) as batches:
+        async with aclosing(self._abatches(call)) as batches:
             async for batch in batches:
                 call.add(batch)
         return call.finish(call.fold.result())
@@ -114,7 +113,7 @@ class Generator:
 
         async def work() -> None:
             for index, call in waiting:
-                results[index] = await collect(call.request, self._stream(call.request))
+                results[index] = await collect(call.request, self._stream(call))
 
         async def run() -> None:
             workers = [asyncio.ensure_future(work()) for _ in calls[:_MANY_AT_ONCE]]
@@ -134,37 +133,35 @@ class Generator:
     def stream(self, prompt: PromptOrMessages, **options: Any) -> Iterator[Event]:
         """Events as they happen; the last is the `Usage`. Leaving the loop cancels the work."""
         unbatcher = _Unbatcher()
-        with closing(self._batches(Invocation(prompt, options, self._limits).request)) as batches:
+        with closing(self._batches(Invocation(prompt, options, self._limits))) as batches:
             for batch in batches:
                 yield from unbatcher.of(batch)
         yield unbatcher.usage
 
     async def astream(self, prompt: PromptOrMessages, **options: Any) -> AsyncIterator[Event]:
         unbatcher = _Unbatcher()
-        async with aclosing(
-            self._abatches(Invocation(prompt, options, self._limits).request)
-        ) as batches:
+        async with aclosing(self._abatches(Invocation(prompt, options, self._limits))) as batches:
             async for batch in batches:
                 for event in unbatcher.of(batch):
                     yield event
         yield unbatcher.usage
 
-    def _stream(self, request: Request) -> Stream:
-        from lastword.guard.guarded import guard
+    def _stream(self, call: Invocation) -> Stream:
+        from lastword.guard.guard import Guard
 
-        model = guard(self._model, self._catalog, Policy(), request)
-        return logged(request, model.generate(request, Control()))
+        guard = Guard(call.request, call.codec, self._model, self._catalog, Policy())
+        return logged(call.request, guard.generate())
 
     def _submit(self, work: Callable[[], Coroutine[Any, Any, None]]) -> Any:
         if not self._close.alive:
             raise LastwordError("this Generator is closed")
         return asyncio.run_coroutine_threadsafe(work(), self._loop)
 
-    def _start(self, request: Request, put: Callable[[list[Event] | None], object]) -> Any:
+    def _start(self, call: Invocation, put: Callable[[list[Event] | None], object]) -> Any:
         """Every call takes the one path, on the generator's own loop. None is put last."""
 
         async def pump() -> None:
-            async with aclosing(self._stream(request)) as stream:
+            async with aclosing(self._stream(call)) as stream:
                 async for batch in stream:
                     put(batch)
 
@@ -172,18 +169,18 @@ class Generator:
         future.add_done_callback(lambda _: put(None))
         return future
 
-    def _batches(self, request: Request) -> Any:
+    def _batches(self, call: Invocation) -> Any:
         batches: queue.SimpleQueue[list[Event] | None] = queue.SimpleQueue()
-        future = self._start(request, batches.put)
+        future = self._start(call, batches.put)
         try:
             yield from iter(batches.get, None)
             future.result()
         finally:
             future.cancel()
 
-    async def _abatches(self, request: Request) -> Stream:
+    async def _abatches(self, call: Invocation) -> Stream:
         batches: asyncio.Queue[list[Event] | None] = asyncio.Queue()
-        future = self._start(request, putter(batches))
+        future = self._start(call, putter(batches))
         try:
             while (batch := await batches.get()) is not None:
                 yield batch

@@ -13,6 +13,7 @@ from lastword.core.limits import RequestLimits
 from lastword.core.request import Request
 from lastword.protocols import chat, completions
 from lastword.protocols.chat.request import ChatRequest
+from lastword.protocols.codec import Codec
 from lastword.protocols.completions.request import CompletionRequest
 from lastword.protocols.detections import with_detectors
 
@@ -51,7 +52,8 @@ class Invocation:
         if self._answer_type is not None:
             named = {"name": "answer", "schema": _schema_of(self._answer_type)}
             options = options | {"response_format": {"type": "json_schema", "json_schema": named}}
-        self.request = with_detectors(_read(prompt, options)).with_delivery(
+        self.codec, request = _read(prompt, options)
+        self.request = with_detectors(request).with_delivery(
             stream=live, token_ids=True, needs_token_ids=on_token is not None
         )
         limits.check(self.request)
@@ -98,7 +100,7 @@ def _schema_of(kind: Any) -> Json:
         raise RequestError(f"response_format: {error}", "response_format") from None
 
 
-def _read(prompt: PromptOrMessages, options: Json) -> Request:
+def _read(prompt: PromptOrMessages, options: Json) -> tuple[Codec, Request]:
     is_raw = isinstance(prompt, str) or all(isinstance(item, int) for item in prompt)
     wire = CompletionRequest if is_raw else ChatRequest
     known = {*wire.__struct_fields__, "detectors"} - {"prompt", "messages"}
@@ -110,7 +112,8 @@ def _read(prompt: PromptOrMessages, options: Json) -> Request:
         body = msgspec.json.decode(msgspec.json.encode(given, enc_hook=_plain))
     except (TypeError, UnicodeEncodeError) as error:
         raise RequestError(f"the request cannot be written as JSON: {error}") from None
-    return completions.read(body) if is_raw else chat.read(body)
+    codec = completions.CODEC if is_raw else chat.CODEC
+    return codec, codec.read(body)
 
 
 def _plain(value: Any) -> Any:

@@ -105,6 +105,13 @@ class _CompletionFrames(_Frames, completions.Writer):
 
 
 CHAT, COMPLETIONS = (
-    Codec(partial(_read, plain), writer, partial(_reply, plain), error_body, lambda _: True)
+    Codec(
+        partial(_read, plain),
+        plain.passages,
+        writer,
+        partial(_reply, plain),
+        error_body,
+        lambda _: True,
+    )
     for plain, writer in ((chat.CODEC, _ChatFrames), (completions.CODEC, _CompletionFrames))
 )

@@ -2,13 +2,12 @@
 
 from collections import deque
 
-from msgspec.structs import replace
-
 from lastword.core.errors import RequestError
 from lastword.core.events import Detection
 from lastword.guard.checked_text import CheckedText, Flag
 from lastword.guard.checks import Checks
-from lastword.guard.chunkers import Sentences
+from lastword.guard.chunkers import Chunk, Sentences
+from lastword.guard.detector import moved
 
 _LONGEST_SENTENCE = 1000
 
@@ -17,9 +16,7 @@ Frame = tuple[int, int, list[Detection]]
 
 
 def within_frame(detection: Detection, frame_start: int) -> Detection:
-    if detection.start is None or detection.end is None:
-        return detection
-    return replace(detection, start=detection.start - frame_start, end=detection.end - frame_start)
+    return moved(detection, -frame_start)
 
 
 class SentenceFrames:
@@ -47,9 +44,9 @@ class SentenceFrames:
         self._text.close(cut=False)
         return await self._finished(self._sentences.close())
 
-    async def _finished(self, sentences: list[str]) -> list[Frame]:
+    async def _finished(self, sentences: list[Chunk]) -> list[Frame]:
         for sentence in sentences:
-            self._last_end += len(sentence)
+            self._last_end += len(sentence.text)
             self._sentence_ends.append(self._last_end)
         await self.checks.settle()
         settled, frames = self._text.settle(), []

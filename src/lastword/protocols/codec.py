@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Protocol, TypeVar
 
@@ -13,6 +13,7 @@ from lastword.core.errors import LastwordError, RequestError
 from lastword.core.events import Ending, Event, Json
 from lastword.core.fold import Result
 from lastword.core.request import Request
+from lastword.protocols.passages import Detokenize, Passage
 from lastword.settings import in_words
 
 T = TypeVar("T")
@@ -41,6 +42,8 @@ class Writer(Protocol):
 @dataclass(frozen=True)
 class Codec:
     read: Callable[[Json], Request]
+    passages: Callable[[Mapping[str, Any], Detokenize], Iterable[Passage]]
+    """All the text in a body that `read` has accepted."""
     writer: Callable[[Request], Writer]
     reply: Callable[[Request, Result], Json]
     error: Callable[[RequestError], Json]

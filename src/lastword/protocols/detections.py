@@ -1,6 +1,7 @@
 """The `detectors` field of a request, and the `detections` and `warnings` of a reply."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -18,6 +19,41 @@ _WARNINGS = {
 class _Asked(Struct, forbid_unknown_fields=True):
     input: dict[str, Json | None] | None = None
     output: dict[str, Json | None] | None = None
+
+
+class _Result(Detection, frozen=True):
+    evidence: Any = None
+    metadata: Any = None
+
+    def read(self) -> Detection:
+        fields = msgspec.structs.asdict(self)
+        said = {key: value for key in ("evidence", "metadata") if (value := fields.pop(key))}
+        fields["details"] = said or None
+        return Detection(**fields)
+
+
+class _Group(Struct):
+    results: list[_Result]
+    message_index: int | None = None
+    choice_index: int = 0
+
+
+def read_reply_fields(reply: Json, choices: int) -> tuple[list[Detections], Json]:
+    """An upstream's own detections as events, and its other fields. Ours are added to those events."""
+    try:
+        sides = msgspec.convert(reply.get("detections") or {}, dict[str, list[_Group] | None])
+    except msgspec.ValidationError:
+        return [], reply
+    events = [
+        Detections(group.choice_index, tuple(map(_Result.read, group.results)), group.message_index)
+        for groups in sides.values()
+        for group in groups or ()
+        if group.results and 0 <= group.choice_index < choices
+    ]
+    rest = {key: value for key, value in reply.items() if key != "detections"}
+    if events:  # The warnings that go with them are written again from the events.
+        rest.pop("warnings", None)
+    return events, rest
 
 
 def with_detectors(request: Request) -> Request:

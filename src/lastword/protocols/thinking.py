@@ -5,6 +5,16 @@ from msgspec import Struct
 from lastword.core.events import Json
 from lastword.core.request import Thought
 from lastword.protocols.codec import convert
+from lastword.protocols.passages import Fields, Prose, Skip, skipped
+
+BLOCK = Fields(
+    {
+        "type": Skip.KEYWORD,
+        **dict.fromkeys(("thinking", "text", "summary"), Prose("reasoning")),
+        **skipped("signature", "data", "index"),
+    }
+)
+"""For a guard. It also fits the entries of OpenRouter's `reasoning_details`."""
 
 
 class _Block(Struct):

@@ -1,10 +1,11 @@
 """Stored responses. Each belongs to the key that made it, and holds its whole conversation."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from lastword.backends.model import Stream
 from lastword.backends.stores import Store
@@ -34,28 +35,45 @@ def _items(body: Mapping[str, Any]) -> list[Any]:
     )
 
 
+def with_earlier_items(body: Json, earlier: list[Any]) -> Json:
+    return body | {"input": [*earlier, *_items(body)]} if earlier else body
+
+
+def _without_own_text(request: Request, earlier: list[Any]) -> Request:
+    """A blocked turn adds nothing to its conversation, which can go on from it."""
+    origin = request.envelope.origin
+    body = {"input": earlier, "previous_response_id": origin.body.get("previous_response_id")}
+    return request.with_envelope(origin=replace(origin, body=body))
+
+
 class History:
     def __init__(self, store: Store) -> None:
         self.store = store
 
-    async def expand(self, body: Json, caller: str, ticket: Ticket) -> Json:
-        """The body, with the conversation of its `previous_response_id` ahead of its own input."""
+    async def earlier_items(self, body: Json, caller: str, ticket: Ticket) -> list[Any]:
+        """The conversation that the body's `previous_response_id` stands for."""
         if not (previous := body.get("previous_response_id")):
-            return body
+            return []
         stored = await self._load(convert(previous, str, "previous_response_id"), caller, ticket)
-        return body | {"input": [*stored.input, *stored.response["output"], *_items(body)]}
+        return [*stored.input, *stored.response["output"]]
 
-    def recorded(self, request: Request, stream: Stream) -> Stream:
+    def recorded(
+        self,
+        request: Request,
+        earlier: list[Any],
+        stream: Stream,
+        admitted: Callable[[], Request | None],
+    ) -> Stream:
+        """What is stored is the request that the guard `admitted`, never the one that came."""
+
         async def keep(result: Result) -> None:
-            response = responses.CODEC.reply(request, result)
-            stored = _Stored(_items(request.envelope.origin.body), response)
+            safe = admitted() or _without_own_text(request, earlier)
+            response = responses.CODEC.reply(safe, result)
+            stored = _Stored(_items(safe.envelope.origin.body), response)
             await self.store.put(_key(response["id"], request.envelope.caller), encode(stored))
 
-        return (
-            stream
-            if request.envelope.origin.body.get("store") is False
-            else on_success(request, stream, keep)
-        )
+        is_stored = request.envelope.origin.body.get("store") is not False
+        return on_success(request, stream, keep) if is_stored else stream
 
     async def get(self, response_id: str, caller: str, ticket: Ticket) -> Json:
         return (await self._load(response_id, caller, ticket)).response

@@ -9,7 +9,6 @@ from aiohttp import web
 
 from lastword.core.events import Json
 from lastword.protocols import chat, completions, messages, responses
-from lastword.protocols.messages.request import read as read_messages
 from lastword.server import metrics, page
 from lastword.server.admission import TICKET
 from lastword.server.exchange import CALLER, json_response
@@ -50,8 +49,8 @@ class Routes:
         ]
 
     async def count_tokens(self, http: web.Request) -> web.Response:
-        request = read_messages(await http[TICKET].json(), counting=True)
-        return json_response({"input_tokens": await self._service.count_tokens(http, request)})
+        count = await self._service.count_tokens(Endpoint(messages.COUNTING_CODEC), http)
+        return json_response({"input_tokens": count})
 
     async def get_response(self, http: web.Request) -> web.Response:
         history = self._service.history

@@ -2,27 +2,27 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 from aiohttp import web
 from msgspec.structs import replace
 
-from lastword.backends.cache import cached
-from lastword.backends.model import Model
+from lastword.backends.cache import Cached
 from lastword.backends.registry import Lease, Registry
 from lastword.backends.request_log import logged
 from lastword.backends.stores import MemoryStore, RedisStore, Store
 from lastword.core.errors import RequestError
-from lastword.core.request import Control, Request
+from lastword.core.request import Request
 from lastword.guard.catalog import Catalog
-from lastword.guard.guarded import guard
+from lastword.guard.guard import Guard
 from lastword.protocols.codec import Codec
 from lastword.protocols.detections import with_detectors
 from lastword.server import exchange, metrics
 from lastword.server.admission import TICKET
 from lastword.server.config import Config, Retention
 from lastword.server.exchange import CALLER, REQUEST_ID
-from lastword.server.history import History
+from lastword.server.history import History, with_earlier_items
 
 _PROTOCOL_HEADERS = ("anthropic-version", "anthropic-beta")
 
@@ -49,25 +49,26 @@ class Service:
     async def generate(self, endpoint: Endpoint, http: web.Request) -> web.StreamResponse:
         ticket = http[TICKET]
         body = await ticket.json()
+        earlier = []
         if endpoint.keeps_history:
-            body = await self.history.expand(body, http[CALLER], ticket)
+            earlier = await self.history.earlier_items(body, http[CALLER], ticket)
+            body = with_earlier_items(body, earlier)
         async with self._addressed(http, endpoint.codec.read(body)) as (request, lease):
-            model = self._guarded(lease, request, halts_on_report=endpoint.halts_on_report)
             ticket.hold_choices(request.choices)
+            guard = self._guard(endpoint, request, lease)
             observer = metrics.Observer(lease.entry, repairing=lease.model.repairs_endings)
-            if self._cache:
-                stream = cached(self._cache, model, request, Control(), observer.looked_up)
-            else:
-                stream = model.generate(request, Control())
+            cached = partial(Cached, self._cache, observer.looked_up) if self._cache else None
+            stream = guard.generate(cached)
             if endpoint.keeps_history:
-                stream = self.history.recorded(request, stream)
+                stream = self.history.recorded(request, earlier, stream, lambda: guard.admitted)
             http[REQUEST_ID] = request.envelope.id
             stream = logged(request, stream, observer)
             return await exchange.respond(http, endpoint.codec, request, stream)
 
-    async def count_tokens(self, http: web.Request, asked: Request) -> int:
-        async with self._addressed(http, asked) as (request, lease):
-            return await self._guarded(lease, request).count_tokens(request)
+    async def count_tokens(self, endpoint: Endpoint, http: web.Request) -> int:
+        body = await http[TICKET].json()
+        async with self._addressed(http, endpoint.codec.read(body)) as (request, lease):
+            return await self._guard(endpoint, request, lease).count_tokens()
 
     def passed_headers(self, http: web.Request) -> dict[str, str]:
         """The caller's headers that go on to upstreams and remote detectors."""
@@ -105,9 +106,10 @@ class Service:
             request = with_detectors(request)
             yield request.with_envelope(model=lease.name, caller=http[CALLER], origin=origin), lease
 
-    def _guarded(self, lease: Lease, request: Request, *, halts_on_report: bool = False) -> Model:
-        return guard(
-            lease.model, self.catalog, lease.policy, request, halts_on_report=halts_on_report
+    def _guard(self, endpoint: Endpoint, request: Request, lease: Lease) -> Guard:
+        halts = endpoint.halts_on_report
+        return Guard(
+            request, endpoint.codec, lease.model, self.catalog, lease.policy, halts_on_report=halts
         )
 
     def _store(self, retention: Retention) -> Store:

@@ -141,9 +141,7 @@ class UpstreamChoice:
             ending = Failure.of(RequestError(message, status=502))
         elif finished and self._refused:
             ending = replace(ending, cause=Cause.GUARDRAIL)
-        elif ending.cause is Cause.STOP_SEQUENCE and isinstance(ending.matched, str):
-            if ending.matched in self._request.text_stops and not self._calls:
-                turn.write(
-                    ending.matched
-                )  # The gate settles rivals, and keeps the stop if asked to.
+        elif ending.matched in self._request.text_stops and not self._calls:
+            # The upstream removed the stop. Our gate settles its rivals, and keeps it if asked to.
+            turn.write(str(ending.matched))
         turn.end(ending, has_tokens=self.deltas > 0 or not ending.cause.at_limit)

@@ -75,7 +75,7 @@ class Reader:
             self._usage |= {key: value for key, value in counts.items() if value is not None}
             self._relay.count(_usage(self._usage))
         if extra := {key: value for key, value in without(message, *_KNOWN).items() if value}:
-            self._relay.note(Extra(0, NAME, "reply", extra))
+            self._relay.note(NAME, extra)
         if reason := message.get("stop_reason"):
             for index in list(self._blocks):
                 self._stop(index)

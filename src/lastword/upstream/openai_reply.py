@@ -43,18 +43,26 @@ class Reader:
             raise errors.from_value(chunk)
         if isinstance(usage := chunk.get("usage"), dict) and any(usage.values()):
             relay.count(_usage(usage))
-        for key in () if _REPLY_KEYS.issuperset(chunk) else chunk.keys() - _REPLY_KEYS:
-            self._reply_field(key, chunk[key])
+        if not _REPLY_KEYS.issuperset(chunk):
+            self._reply_fields(chunk)
         for choice in chunk.get("choices") or ():
             strand = relay.strand(choice.get("index") or 0)
             if not strand.ending and not relay.done:
                 self._choice(strand, choice)
                 relay.settle(strand)
 
-    def _reply_field(self, key: str, value: Any) -> None:
-        if self._reply.get(key) != value and (key != "service_tier" or value in _SERVICE_TIERS):
-            self._reply[key] = value
-            self._relay.note(Extra(0, FAMILY, "reply", {key: value}))
+    def _reply_fields(self, chunk: Json) -> None:
+        """Most of these come again on every chunk. Detections are new each time."""
+        news = {
+            key: value
+            for key, value in chunk.items()
+            if key not in _REPLY_KEYS and (key == "detections" or self._reply.get(key) != value)
+        }
+        if news.get("service_tier") not in _SERVICE_TIERS:  # OpenAI's SDK would refuse it.
+            news.pop("service_tier", None)
+        if news:
+            self._reply |= news
+            self._relay.note(FAMILY, news)
 
     def _choice(self, strand: UpstreamChoice, choice: Json) -> None:
         index = strand.turn.choice

@@ -12,10 +12,12 @@ from lastword.core.events import (
     Event,
     Extra,
     Failure,
+    Json,
     Usage,
 )
 from lastword.core.markup import Markup
 from lastword.core.request import Request
+from lastword.protocols.detections import read_reply_fields
 from lastword.upstream.choice import UpstreamChoice
 
 _REASONS = {
@@ -60,9 +62,12 @@ class Relay:
             )
         return self._strands[index]
 
-    def note(self, extra: Extra) -> None:
-        """Fields of the whole reply can come after every choice has finished."""
-        self._out.append(extra)
+    def note(self, protocol: str, fields: Json) -> None:
+        """Fields of the whole reply, which can come after every choice has finished."""
+        detections, fields = read_reply_fields(fields, self._request.choices)
+        self._out += detections
+        if fields:
+            self._out.append(Extra(0, protocol, "reply", fields))
 
     def count(self, usage: Usage) -> None:
         self.usage = usage

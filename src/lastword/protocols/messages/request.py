@@ -121,8 +121,8 @@ def read(body: Json, *, counting: bool = False) -> Request:
     wire = convert(body, _Request)
     if wire.max_tokens is None and not counting:
         raise RequestError("max_tokens is required", "max_tokens")
-    system = [p for p in _parts(wire.system) if not (isinstance(p, str) and p.startswith(_BILLING))]
-    messages = [Message("system", tuple(system))] if system else []
+    system = system_parts(wire.system)
+    messages = [Message("system", system)] if system else []
     messages += [each for message in wire.messages for each in _messages(message)]
     given = Input(
         messages=tuple(messages),
@@ -132,6 +132,15 @@ def read(body: Json, *, counting: bool = False) -> Request:
     )
     envelope = Envelope(model=wire.model or "", origin=Origin(NAME, body))
     return Request(given, _generation(wire), Delivery(stream=bool(wire.stream)), envelope)
+
+
+def system_parts(system: Any) -> tuple[str | Attachment, ...]:
+    return tuple(p for p in _parts(system) if not (isinstance(p, str) and p.startswith(_BILLING)))
+
+
+def has_own_content(blocks: list[Json]) -> bool:
+    """Whether a turn is more than its tool results."""
+    return not blocks or any(block.get("type") != "tool_result" for block in blocks)
 
 
 def _generation(wire: _Request) -> Generation:
@@ -187,10 +196,10 @@ def _messages(message: _Message) -> Iterator[Message]:
     """Tool results become messages of their own, ahead of the rest of the turn."""
     role: Role = message.role
     parts: list[str | Attachment] = []
-    thoughts, calls, answered = [], [], False
+    thoughts, calls = [], []
     for index, block in enumerate(_blocks(message.content)):
         if block.type == "tool_result":
-            answered, result = True, _parts(block.content)
+            result = _parts(block.content)
             marked = ("Error:", *result) if block.is_error else result
             yield Message("tool", marked, call_id=block.tool_use_id or "")
         elif block.type == "tool_use":
@@ -201,5 +210,5 @@ def _messages(message: _Message) -> Iterator[Message]:
             thoughts.append(thinking.read(message.content[index]))
         else:
             parts += _block_parts(block)
-    if parts or not answered:
+    if not isinstance(message.content, list) or has_own_content(message.content):
         yield Message(role, tuple(parts), tuple(thoughts), tuple(calls))

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Iterator, Mapping
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -155,9 +155,7 @@ def read(body: Json) -> Request:
     for name in ("conversation", "prompt", "background"):
         if body.get(name):
             raise RequestError(f"{name} is not supported", name)
-    messages = [Message("system", (wire.instructions,))] if wire.instructions else []
-    items = [_Item(role="user", content=wire.input)] if isinstance(wire.input, str) else wire.input
-    messages = _turns([*messages, *map(_message, items or ())])
+    messages = _turns(_item_messages(wire))
     if not messages:
         raise RequestError("input is empty", "input")
     format_ = wire.text and wire.text.format
@@ -206,7 +204,7 @@ def _message(item: _Item) -> Message:
         case "reasoning":
             shown = Message("assistant", _parts(item.content or item.summary)).text
             return Message(
-                "assistant", thoughts=(_decrypted(item.encrypted_content) or Thought(shown),)
+                "assistant", thoughts=(decrypted(item.encrypted_content) or Thought(shown),)
             )
         case "function_call" | "custom_tool_call":
             given = item.arguments if item.type == "function_call" else {"input": item.input}
@@ -225,18 +223,36 @@ def _message(item: _Item) -> Message:
             )
 
 
+def _item_messages(wire: _Request) -> list[Message]:
+    """One for the instructions, if there are any, and one for each item."""
+    instructions = [Message("system", (wire.instructions,))] if wire.instructions else []
+    items = [_Item(role="user", content=wire.input)] if isinstance(wire.input, str) else wire.input
+    return [*instructions, *map(_message, items or ())]
+
+
+def _numbers(items: list[Message]) -> list[int]:
+    """The items of one assistant turn are one message, and so are the leading system ones."""
+    numbers = [0] if items else []
+    for before, item in pairwise(items):
+        is_leading_system = item.role == "system" and numbers[-1] == 0
+        joins = before.role == item.role and (item.role == "assistant" or is_leading_system)
+        numbers.append(numbers[-1] if joins else numbers[-1] + 1)
+    return numbers
+
+
+def message_numbers(body: Mapping[str, Any]) -> list[int]:
+    """Which message the instructions, and then each item, become part of."""
+    return _numbers(_item_messages(convert(body, _Request)))
+
+
 def _turns(items: list[Message]) -> list[Message]:
-    """The items of one assistant turn become one message, and so do the leading system ones."""
-    turns: list[Message] = []
-    for role, group in groupby(items, lambda item: item.role):
-        run = list(group)
-        if role == "assistant" or (role == "system" and not turns):
-            parts = tuple(part for item in run for part in item.parts)
-            thoughts = tuple(thought for item in run for thought in item.thoughts)
-            run = [
-                Message(role, parts, thoughts, tuple(call for item in run for call in item.calls))
-            ]
-        turns += run
+    turns = []
+    for _, group in groupby(zip(_numbers(items), items, strict=True), lambda pair: pair[0]):
+        run = [item for _, item in group]
+        parts = tuple(part for item in run for part in item.parts)
+        thoughts = tuple(thought for item in run for thought in item.thoughts)
+        calls = tuple(call for item in run for call in item.calls)
+        turns.append(Message(run[0].role, parts, thoughts, calls, run[0].call_id))
     return turns
 
 
@@ -245,7 +261,7 @@ def encrypted_content(thought: Thought) -> str:
     return _OUR_PREFIX + base64.b64encode(encode(thought)).decode()
 
 
-def _decrypted(content: str | None) -> Thought | None:
+def decrypted(content: str | None) -> Thought | None:
     if not content or not content.startswith(_OUR_PREFIX):
         return None
     try:
