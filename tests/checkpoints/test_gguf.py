@@ -21,8 +21,9 @@ SHAPE = {
     "intermediate_size": 256,
     "num_attention_heads": 4,
     "num_hidden_layers": 2,
+    "initializer_range": 0.05,
+    "head_dim": 64,
 }
-SHAPE |= {"initializer_range": 0.05, "head_dim": 64}
 PIECES = [
     "<unk>",
     "<s>",
@@ -80,7 +81,7 @@ def write(folder, name="llama", kind=Type.Q8_0, split=0, config=None, **fields):
     for key, values in tensors.items():
         theirs = names.get_name(key, (".weight", ".bias"))
         if values.ndim == 1:
-            writer.add_tensor(theirs, values + (name == "gemma3"))
+            writer.add_tensor(theirs, values + 1 if name == "gemma3" else values)
             continue
         own = Type.Q6_K if kind is Type.Q4_K and "v_proj" in key else kind
         data = stored(values, own, rng)
@@ -152,15 +153,11 @@ def test_a_byte_level_tokenizer_gives_the_originals_ids(source, pre):
     import tokenizers
 
     checkpoint = open_checkpoint(source)
-    original, model = (
-        load_tokenizer(checkpoint, checkpoint.config["vocab_size"]),
-        checkpoint.settings("tokenizer.json")["model"],
-    )
+    original = load_tokenizer(checkpoint, checkpoint.config["vocab_size"])
+    model = checkpoint.settings("tokenizer.json")["model"]
     spellings = {index: token for token, index in (model["vocab"] | original.added).items()}
-    added, tokens = (
-        set(original.added.values()),
-        [spellings[index] for index in range(len(spellings))],
-    )
+    added = set(original.added.values())
+    tokens = [spellings[index] for index in range(len(spellings))]
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
     types = [3 if index in added else 1 for index in range(len(tokens))]
     files = gguf_tokenizer.translate(

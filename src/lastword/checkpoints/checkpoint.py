@@ -24,8 +24,12 @@ class Groups(NamedTuple):
 class Tensor(Protocol):
     def values(self, rows: Array | slice) -> Array: ...
 
+
+class QuantizedTensor(Tensor, Protocol):
+    """A tensor for which `Checkpoint.bits` is not None."""
+
     def groups(self, rows: Array) -> Groups:
-        """As the file holds them. Only for a tensor that has `Checkpoint.bits`."""
+        """The rows as the file holds them, with no rounding."""
 
 
 class Checkpoint(Protocol):
@@ -52,6 +56,7 @@ class Checkpoint(Protocol):
 
 
 def identity_of(files: Iterable[Path]) -> list[tuple[str, int, int]]:
+    """Each file's path, size and time of change, which cost far less to read than its contents."""
     return [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in sorted(set(files))]
 
 

@@ -1,4 +1,9 @@
-"""Files derived from a model or from the kernels' source. Any of them can be deleted and rebuilt."""
+"""Files derived from a model or from the kernels' source. Any of them can be deleted and rebuilt.
+
+A file is named for a hash of its inputs, so it is never updated in place. Beside it lies a checksum
+file, whose modification time is that of the last use. Processes that want the same file take turns
+by a lock, and only the first builds it. Each build first removes the files unused for 30 days.
+"""
 
 import hashlib
 import os
@@ -14,7 +19,7 @@ from lastword import logs
 from lastword.core.errors import ModelError
 
 _CHECKSUM = ".lastword-xxh3"
-"""A file beside each, whose time is that of its last use."""
+_PARTIAL = ".partial"
 _UNUSED_SECONDS = 30 * 24 * 3600
 
 
@@ -24,12 +29,9 @@ def folder() -> Path:
 
 
 def derived(name: str, inputs: object, build: Callable[[Path], None]) -> Path:
-    """The file made from `inputs`, built now unless one is there that matches its checksum.
-
-    It is built under another name and then renamed, so a reader never sees half of it.
-    """
+    """The file made from `inputs`, built now unless one is there that matches its checksum."""
     path = folder() / f"{name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:20]}"
-    partial, checksum = (path.with_name(path.name + end) for end in (".partial", _CHECKSUM))
+    checksum = path.with_name(path.name + _CHECKSUM)
     try:
         if _is_sound(path, checksum):
             with suppress(OSError):  # A read-only folder serves as well.
@@ -37,28 +39,41 @@ def derived(name: str, inputs: object, build: Callable[[Path], None]) -> Path:
             return path
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{path}.lock"):
+            # Another process may have built it while this one waited for the lock.
             if not _is_sound(path, checksum):
-                damaged = (path.exists() and checksum.exists()) or None
-                logs.info("building a cache file", path=str(path), damaged=damaged)
-                path.unlink(missing_ok=True)
-                _remove_unused()
-                try:
-                    checksum.touch()  # So that what a kill leaves is also removed in time.
-                    build(partial)
-                    checksum.write_bytes(_checksum_of(partial))
-                    partial.replace(path)
-                finally:
-                    partial.unlink(missing_ok=True)
+                _rebuild(path, checksum, build)
     except OSError as error:
-        if error.filename and not (
-            path.is_relative_to(error.filename) or Path(error.filename).parent == path.parent
-        ):
-            raise ModelError(f"cannot read {error.filename}: {error.strerror}") from error
-        raise ModelError(
-            f"cannot write to the cache folder {path.parent}: {error.strerror}."
-            " Set LASTWORD_CACHE_DIR to a writable folder with room."
-        ) from error
+        raise _explained(error, path) from error
     return path
+
+
+def _rebuild(path: Path, checksum: Path, build: Callable[[Path], None]) -> None:
+    """It is built under another name and then renamed, so a reader never sees half of it."""
+    damaged = path.exists() and checksum.exists()
+    logs.info("building a cache file", path=str(path), damaged=damaged or None)
+    path.unlink(missing_ok=True)
+    _remove_unused()
+    partial = path.with_name(path.name + _PARTIAL)
+    try:
+        # `_remove_unused` finds files by their checksums, even those that a killed build leaves.
+        checksum.touch()
+        build(partial)
+        checksum.write_bytes(_checksum_of(partial))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _explained(error: OSError, path: Path) -> ModelError:
+    """A build also reads the model's files, so the fault is not always the cache folder's."""
+    failed = error.filename
+    in_cache = not failed or path.is_relative_to(failed) or Path(failed).parent == path.parent
+    if not in_cache:
+        return ModelError(f"cannot read {failed}: {error.strerror}")
+    return ModelError(
+        f"cannot write to the cache folder {path.parent}: {error.strerror}."
+        " Set LASTWORD_CACHE_DIR to a writable folder with room."
+    )
 
 
 def _checksum_of(path: Path) -> bytes:
@@ -74,5 +89,5 @@ def _remove_unused() -> None:
     for checksum in folder().glob(f"*{_CHECKSUM}"):
         with suppress(OSError):
             if time.time() - checksum.stat().st_mtime > _UNUSED_SECONDS:
-                for suffix in ("", ".partial", _CHECKSUM):
+                for suffix in ("", _PARTIAL, _CHECKSUM):
                     checksum.with_suffix(suffix).unlink(missing_ok=True)

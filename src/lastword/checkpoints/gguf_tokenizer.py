@@ -24,37 +24,40 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 def _plain_words(digits: str) -> str:
+    """Llama 3's pattern. `digits` is the quantifier for how many digits make one word."""
     return (
         rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
     )
 
 
 def _cased_words(digits: str, ending: str) -> str:
+    """GPT-4o's pattern, in which a capital after a small letter starts a new word."""
     words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
     return rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
-class _Splitting(NamedTuple):
-    """A file names its pre-tokenizer, and does not describe it."""
+class _PreTokenizer(NamedTuple):
+    """How text is split into words. A file gives only a name for this, so each is described here."""
 
     pattern: str | None = None
-    """None is GPT-2's."""
+    """None stands for GPT-2's pattern."""
     single_digits: bool = False
     whole_words: bool = False
     """A word that is in the vocabulary is one token, whatever the merges say."""
-    composed: bool = False
+    nfc: bool = False
+    """Text is first put in Unicode's composed form."""
 
 
-_SPLITTINGS = {
-    "gpt-2": _Splitting(),
-    **dict.fromkeys(["smollm", "refact", "starcoder"], _Splitting(single_digits=True)),
+_PRE_TOKENIZERS = {
+    "gpt-2": _PreTokenizer(),
+    **dict.fromkeys(["smollm", "refact", "starcoder"], _PreTokenizer(single_digits=True)),
     **dict.fromkeys(
-        ["llama-bpe", "llama3", "smaug-bpe"], _Splitting(_plain_words("{1,3}"), whole_words=True)
+        ["llama-bpe", "llama3", "smaug-bpe"], _PreTokenizer(_plain_words("{1,3}"), whole_words=True)
     ),
-    "dbrx": _Splitting(_plain_words("{1,3}")),
-    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _Splitting(_plain_words(""), composed=True)),
-    "tekken": _Splitting(_cased_words("", ""), whole_words=True),
-    "gpt-4o": _Splitting(_cased_words("{1,3}", f"{_CONTRACTION}?")),
+    "dbrx": _PreTokenizer(_plain_words("{1,3}")),
+    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _PreTokenizer(_plain_words(""), nfc=True)),
+    "tekken": _PreTokenizer(_cased_words("", ""), whole_words=True),
+    "gpt-4o": _PreTokenizer(_cased_words("{1,3}", f"{_CONTRACTION}?")),
 }
 _END_TOKENS = (
     "<end_of_turn>",
@@ -69,82 +72,86 @@ _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p":
 
 
 def translate(metadata: Json) -> Json:
-    own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-    if (kind := own.get("model")) not in ("gpt2", "llama") or "tokens" not in own:
-        raise ModelError(f"the GGUF tokenizer model {kind!r} is not supported; gpt2 and llama are")
-    tokens: list[str] = own["tokens"]
-    types = own.get("token_type") or [TokenType.NORMAL] * len(tokens)
+    """Each file's contents, by its name."""
+    fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    model = fields.get("model")
+    if model not in ("gpt2", "llama") or "tokens" not in fields:
+        raise ModelError(f"the GGUF tokenizer model {model!r} is not supported; gpt2 and llama are")
+    tokens: list[str] = fields["tokens"]
+    types = fields.get("token_type") or [TokenType.NORMAL] * len(tokens)
     vocabulary = {
         token: index for index, token in enumerate(tokens) if types[index] != TokenType.UNUSED
     }
-    tokenizer = (_byte_level if kind == "gpt2" else _sentence_piece)(own, vocabulary)
-    added = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
-    tokenizer.add_tokens(
-        [
-            AddedToken(token, special=types[index] != TokenType.USER_DEFINED, normalized=False)
-            for token, index in vocabulary.items()
-            if types[index] in added
-        ]
-    )
+    build = _byte_level if model == "gpt2" else _sentence_piece
+    tokenizer = build(fields, vocabulary)
+    tokenizer.add_tokens(_added_tokens(vocabulary, types))
     ids = {
-        name: own[f"{name}_token_id"]
+        name: fields[f"{name}_token_id"]
         for name in ("bos", "eos", "eot", "eom")
-        if f"{name}_token_id" in own
+        if f"{name}_token_id" in fields
     }
-    if "bos" in ids and own.get("add_bos_token", kind == "llama" or own.get("pre") == "llama-bpe"):
+    adds_bos_by_default = model == "llama" or fields.get("pre") == "llama-bpe"
+    if "bos" in ids and fields.get("add_bos_token", adds_bos_by_default):
         tokenizer.post_processor = processors.TemplateProcessing(
             "bos $A", special_tokens=[("bos", ids["bos"])]
         )
-    ends = [ids[name] for name in ids.keys() - {"bos"}]
-    ends += [
-        vocabulary[t]
-        for t in _END_TOKENS
-        if t in vocabulary and types[vocabulary[t]] == TokenType.CONTROL
-    ]
     sampling = {ours: metadata.get(f"general.sampling.{key}") for key, ours in _SAMPLING.items()}
     return {
         "tokenizer.json": tokenizer.to_str(),
         "chat_template.jinja": metadata.get("tokenizer.chat_template"),
         "tokenizer_config.json": {f"{name}_token": tokens[index] for name, index in ids.items()},
-        "generation_config.json": {"eos_token_id": sorted(ends), **sampling},
+        "generation_config.json": {"eos_token_id": _end_ids(ids, vocabulary, types), **sampling},
     }
 
 
-def _byte_level(own: Json, vocabulary: dict[str, int]) -> Any:
-    if not (splitting := _SPLITTINGS.get(own.get("pre", ""))):
-        known = ", ".join(_SPLITTINGS)
-        raise ModelError(
-            f"the GGUF pre-tokenizer {own.get('pre')!r} is not supported; these are: {known}"
-        )
-    merges = [tuple(merge.split(" ")) for merge in own.get("merges", ())]
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
-    stages: list[Any] = [
-        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern)
+def _added_tokens(vocabulary: dict[str, int], types: list[int]) -> list[Any]:
+    """The tokens that are matched whole, before text is split into words."""
+    added = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+    return [
+        AddedToken(token, special=types[index] != TokenType.USER_DEFINED, normalized=False)
+        for token, index in vocabulary.items()
+        if types[index] in added
     ]
-    if splitting.pattern:
-        stages.insert(0, pre_tokenizers.Split(Regex(splitting.pattern), "isolated"))
-    if splitting.single_digits:
-        stages.insert(0, pre_tokenizers.Digits(individual_digits=True))
-    if splitting.composed:
+
+
+def _end_ids(named: dict[str, int], vocabulary: dict[str, int], types: list[int]) -> list[int]:
+    stated = [index for name, index in named.items() if name != "bos"]
+    usual = [vocabulary[token] for token in _END_TOKENS if token in vocabulary]
+    return sorted(stated + [index for index in usual if types[index] == TokenType.CONTROL])
+
+
+def _byte_level(fields: Json, vocabulary: dict[str, int]) -> Any:
+    if not (pre := _PRE_TOKENIZERS.get(fields.get("pre", ""))):
+        known = ", ".join(_PRE_TOKENIZERS)
+        raise ModelError(
+            f"the GGUF pre-tokenizer {fields.get('pre')!r} is not supported; these are: {known}"
+        )
+    merges = [tuple(merge.split(" ")) for merge in fields.get("merges", ())]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=pre.whole_words))
+    stages: list[Any] = []
+    if pre.single_digits:
+        stages.append(pre_tokenizers.Digits(individual_digits=True))
+    if pre.pattern:
+        stages.append(pre_tokenizers.Split(Regex(pre.pattern), "isolated"))
+    stages.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pre.pattern))
+    if pre.nfc:
         tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.Sequence(stages),
-        decoders.ByteLevel(),
-    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(stages)
+    tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
 
-def _sentence_piece(own: Json, vocabulary: dict[str, int]) -> Any:
+def _sentence_piece(fields: Json, vocabulary: dict[str, int]) -> Any:
     """SentencePiece joins the pair whose result scores best, so every split of a piece is a merge."""
-    scores = own.get("scores") or [0] * len(own["tokens"])
+    scores = fields.get("scores") or [0] * len(fields["tokens"])
     merges = sorted(
         (-scores[index], vocabulary[piece[:at]], vocabulary[piece[at:]])
         for piece, index in vocabulary.items()
         for at in range(1, len(piece))
         if piece[:at] in vocabulary and piece[at:] in vocabulary
     )
-    pairs = [(own["tokens"][left], own["tokens"][right]) for _, left, right in merges]
+    pairs = [(fields["tokens"][left], fields["tokens"][right]) for _, left, right in merges]
     tokenizer = Tokenizer(models.BPE(vocabulary, pairs, byte_fallback=True))
-    prefix = [normalizers.Prepend("▁")] if own.get("add_space_prefix", True) else []
+    prefix = [normalizers.Prepend("▁")] if fields.get("add_space_prefix", True) else []
     tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
     return tokenizer

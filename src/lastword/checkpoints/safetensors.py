@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from lastword.checkpoints import hub
-from lastword.checkpoints.checkpoint import Array, Groups, check_shape, identity_of
+from lastword.checkpoints.checkpoint import Array, check_shape, identity_of
 from lastword.core.errors import ModelError
 
 _INDEX = "model.safetensors.index.json"
@@ -30,14 +30,16 @@ _DTYPES: dict[str, type[np.generic]] = {
 }
 
 
-class _Floats(NamedTuple):
+class _FloatTensor(NamedTuple):
     array: Array
 
     def values(self, rows: Array | slice) -> Array:
         return self.array[rows]
 
-    def groups(self, rows: Array) -> Groups:
-        raise NotImplementedError
+
+class _Location(NamedTuple):
+    path: Path
+    key: str
 
 
 class FolderCheckpoint:
@@ -48,7 +50,7 @@ class FolderCheckpoint:
         self.folder = Path(source).expanduser()
         self._remote = not self.folder.is_dir()
         if self._remote:
-            self.folder = self._downloaded() or hub.download(source, _SETTINGS)
+            self.folder = self._cached_folder() or hub.download(source, _SETTINGS)
         self.config = self.settings("config.json")
         if not self.config:
             raise ModelError(f"{source} has no config.json. For a GGUF model, name its .gguf file")
@@ -65,35 +67,37 @@ class FolderCheckpoint:
 
     @property
     def identity(self) -> object:
-        return identity_of(path for path, _ in self._places.values())
+        return identity_of(location.path for location in self._locations.values())
 
     def bits(self, name: str) -> None:
         return None
 
     def dtype(self, name: str) -> np.dtype[Any]:
-        if name not in self._places:
+        if name not in self._locations:
             raise ModelError(f"{self.source} has no tensor {name}")
-        path, key = self._places[name]
+        path, key = self._locations[name]
         with safe_open(path, "numpy") as file:
             stored = file.get_slice(key).get_dtype()
         if stored not in _DTYPES:
             raise ModelError(f"the tensor {name} is stored as {stored}, which is not supported")
         return np.dtype(_DTYPES[stored])
 
-    def tensor(self, name: str, shape: tuple[int, ...]) -> _Floats:
-        self.dtype(name)
-        path, key = self._places[name]
+    def tensor(self, name: str, shape: tuple[int, ...]) -> _FloatTensor:
+        self.dtype(name)  # This refuses a tensor that is missing, or of an unsupported type.
+        path, key = self._locations[name]
         with safe_open(path, "numpy") as file:
             array = file.get_tensor(key)
         check_shape(name, array.shape, shape)
-        return _Floats(array)
+        return _FloatTensor(array)
 
     def fetch_code(self) -> None:
+        """Download the model's own Python files."""
         if self._remote:
+            # A snapshot's folder is named for its commit, so later files match the earlier ones.
             hub.download(self.source, ["*.py"], revision=self.folder.name)
 
     def fetch_weights(self) -> dict[Path, list[str]]:
-        """Each file, and the keys that it holds."""
+        """Download the weights if need be. Returns each file, and the keys that it holds."""
         listed = self.settings(_INDEX).get("weight_map", {}).values()
         names = sorted(set(listed)) or ["model.safetensors"]
         if self._remote and not all((self.folder / name).exists() for name in names):
@@ -104,22 +108,25 @@ class FolderCheckpoint:
                 with safe_open(path, "numpy") as file:
                     keys[path] = file.keys()
             except (OSError, SafetensorError) as error:
-                advice = f". Delete {path.resolve()} to download it again"
-                advice *= self._remote and path.exists()
-                raise ModelError(f"cannot read the weights in {path}: {error}{advice}") from error
+                message = f"cannot read the weights in {path}: {error}"
+                if self._remote and path.exists():
+                    message += f". Delete {path.resolve()} to download it again"
+                raise ModelError(message) from error
         return keys
 
     @cached_property
-    def _places(self) -> dict[str, tuple[Path, str]]:
-        """Each tensor's file and key. The text model of a multimodal one has a prefix."""
-        files = self.fetch_weights().items()
-        return {key.replace("language_model.", ""): (p, key) for p, keys in files for key in keys}
+    def _locations(self) -> dict[str, _Location]:
+        """Each tensor by its name, less the prefix that a multimodal model gives its text model."""
+        return {
+            key.replace("language_model.", ""): _Location(path, key)
+            for path, keys in self.fetch_weights().items()
+            for key in keys
+        }
 
-    def _downloaded(self) -> Path | None:
+    def _cached_folder(self) -> Path | None:
         """The folder of an earlier download that got as far as the weights."""
         if not (config := hub.cached(self.source, "config.json")):
             return None
-        whole = (config.parent / "tokenizer.json").exists() and any(
-            config.parent.glob("*.safetensors")
-        )
-        return config.parent if whole else None
+        folder = config.parent
+        complete = (folder / "tokenizer.json").exists() and any(folder.glob("*.safetensors"))
+        return folder if complete else None

@@ -1,12 +1,14 @@
 """How data lies in memory: what the Python side and the kernels must agree on.
 
-Every product multiplies *rows* by a *panel* of 32 columns, 32 inputs (a *group*) at a time.
+Every product multiplies *rows* of activations, one for each token, by a *panel*: 32 of a matrix's
+outputs, which are called its columns. It takes 32 inputs (a *group*) at a time.
 
     row group     32 integers, a float32 scale, an int32 offset, their negated float32 sum
     panel group   for each 4 bytes of a row group, those inputs of all 32 columns; then 32 scales
 
-Rows are 8-bit but for queries, which like keys need 16 bits for their outliers. A block of keys is
-a panel whose columns are positions, and a block of values is one panel group for each 32 dimensions.
+Rows are 8-bit, except for queries: they and the keys need 16 bits for their outliers. Attention
+uses the same products. A block of keys is a panel whose columns are positions, and a block of values
+is one panel group for each 32 dimensions.
 """
 
 from enum import IntEnum
@@ -15,8 +17,11 @@ from typing import NamedTuple
 import numpy as np
 
 LANES = 16
+"""Floats in a kernel's vector."""
 GROUP = 32
+"""Inputs that share a scale."""
 COLUMNS = 32
+"""Outputs in a panel."""
 BLOCK = 32
 """Positions in a KV block."""
 LINE = 64
@@ -24,14 +29,15 @@ LINE = 64
 
 
 class Encoding(NamedTuple):
-    """The integers of a product, and the bytes that follow them in a panel group for each column."""
+    """How the rows and panels of one kind of product are stored. The properties are in bytes."""
 
     name: str
     item_bytes: int
-    """In a row."""
+    """The size of a row's integers."""
     bits: int
-    """In a panel."""
+    """The size of a panel's integers."""
     scale_bytes: int
+    """What follows the integers in a panel group, for each column."""
 
     @property
     def row_group(self) -> int:
@@ -49,8 +55,8 @@ class Encoding(NamedTuple):
 WEIGHTS = Encoding("weights", 1, 8, 2)
 """Stored plus 128, since x86 multiplies unsigned by signed bytes. A row's offset undoes that."""
 NIBBLES = Encoding("nibbles", 1, 4, 4)
-"""A byte holds an input's weight, and above it that of the fourth input on. After the float16 scales
-come float16 minimums, which a row's sum takes off."""
+"""A byte holds the weight of input i in its low half, and that of input i + 4 in its high half.
+Float16 minimums follow the float16 scales. Each is multiplied by the row group's negated sum."""
 KEYS = Encoding("keys", 2, 16, 4)
 VALUES = Encoding("values", 1, 8, 0)
 """Signed, since their rows, the attention weights, are never negative. A position's scale is folded
@@ -79,7 +85,7 @@ def scratch_bytes(head_size: int, rows: int) -> int:
     return max(attention, rows * 2 * COLUMNS * 4)
 
 
-class Kind(IntEnum):
+class Opcode(IntEnum):
     NORM = 0
     """Float rows to RMS-normalised int8 rows."""
     PROJECT = 1
@@ -102,7 +108,8 @@ def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
 
 
 OPERATION = _record(
-    "kind source target weights bits inputs outputs stride gelu angles biases cache window wanted_only"
+    "opcode source target weights bits inputs outputs stride gelu angles biases cache window"
+    " wanted_only"
 )
 """One stage of the forward pass. `weights` is a matrix, or gains; for `ROTATE`, Q's and then K's.
 
@@ -118,7 +125,8 @@ PLAN = _record(
 """What stays the same from step to step.
 
 A row has an entry in `positions`, and the address of its int32 block table in `tables`.
-`bundles` holds a (first query, count) pair for each attention task of one KV head.
+A *bundle* is up to `QUERIES` neighbouring queries of one sequence, which one attention task takes.
+`bundles` holds a (first query, count) pair for each, and every KV head uses the same list.
 """
 
 EPOCH, ROWS, WANTED_ROWS, BUNDLES, WANTED_BUNDLES = range(5)

@@ -1,218 +1,183 @@
-"""Which of a checkpoint's numbers go where in the packed file."""
+"""How a checkpoint's tensors become the vectors and matrices of the packed file.
+
+The kernels want sizes that are whole groups, several projections in one matrix, and rows in an
+order of their own. All three are described by an *index map*: an integer array with an entry for
+each row (or column) of the packed tensor. The entry is the checkpoint's index for that row, or
+`PADDING` for a row that this tensor does not supply.
+
+For example, with groups of 4, two tensors of 3 rows each become one matrix of 8 rows:
+
+    packed row     0  1  2  3  4  5  6  7
+    first's map    0  1  2  .  .  .  .  .     "." is PADDING
+    second's map   .  .  .  .  0  1  2  .
+
+The sources of one matrix have maps of the same length, and at most one of them supplies each row.
+A row or column that none supplies is zero, so it adds nothing to a product.
+
+Describing a tensor reads no weights. They are read when its `chunks` is called, so the file's size
+and layout are known without packing it. `recipe` says which tensors a model has.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from lastword.checkpoints.checkpoint import Array, Checkpoint, Groups, Tensor
+from lastword.checkpoints.checkpoint import Array, Checkpoint, Groups, QuantizedTensor, Tensor
 from lastword.runners.cpu import quantization
-from lastword.runners.cpu.architecture import Architecture, padded
+from lastword.runners.cpu.architecture import padded
 from lastword.runners.cpu.layout import COLUMNS, GROUP, MATRICES
 
-EMBEDDING = "model.embed_tokens.weight"
-_SLAB = 8 * COLUMNS
+PADDING = -1
+_CHUNK_ROWS = 8 * COLUMNS
 """Matrix rows quantised at once: few enough to stay in the processor's cache."""
-_ZERO = -1
-"""In a list of rows or columns: padding."""
 
 
-class Piece(NamedTuple):
+class PackedTensor(NamedTuple):
+    """A tensor of the packed file. `bits` and `outputs` are zero unless it is a quantised matrix."""
+
     name: str
-    size: int
+    nbytes: int
     chunks: Callable[[], Iterator[Array]]
+    """Reads the checkpoint, and yields arrays whose bytes, end to end, are the tensor."""
     bits: int = 0
     outputs: int = 0
 
 
-class _Source(NamedTuple):
+class Source(NamedTuple):
+    """A checkpoint's tensor, and where its rows go in a packed one."""
+
     name: str
     height: int
+    """How many rows it must have in the checkpoint."""
     rows: Array
-    """Its row for each row of the matrix being made, or `_ZERO`."""
+    """An index map."""
     sensitive: bool = False
-    """Worth 8 bits even at 4-bit precision."""
+    """It is worth 8 bits even at 4-bit precision."""
 
 
-def _spread(size: int) -> Array:
-    return np.pad(np.arange(size), (0, padded(size) - size), constant_values=_ZERO)
+def padded_range(size: int) -> Array:
+    """The index map that keeps the order, and pads to a whole number of groups."""
+    return np.pad(np.arange(size), (0, padded(size) - size), constant_values=PADDING)
 
 
-def _shifted(rows: Array, by: Array | int) -> Array:
-    return np.where(rows == _ZERO, _ZERO, rows + by).reshape(-1)
+def shifted(indices: Array, offset: int) -> Array:
+    """The same map, for rows that start at `offset` in the checkpoint's tensor."""
+    return np.where(indices == PADDING, PADDING, indices + offset)
 
 
-def _taken(values: Array, places: Array) -> Array:
-    return np.where(places == _ZERO, 0, values[..., places].astype(np.float32))
+def concatenated(sources: Sequence[Source]) -> list[Source]:
+    """Pad each source's map so that their rows follow one another in a single matrix."""
+    lengths = [len(source.rows) for source in sources]
+    placed = []
+    for index, source in enumerate(sources):
+        before, after = sum(lengths[:index]), sum(lengths[index + 1 :])
+        rows = np.pad(source.rows, (before, after), constant_values=PADDING)
+        placed.append(source._replace(rows=rows))
+    return placed
 
 
-class Recipe:
-    """Lists the pieces in the order that a step reads them."""
+def _gather(values: Array, indices: Array) -> Array:
+    """Apply an index map to the last axis."""
+    return np.where(indices == PADDING, 0, values[..., indices].astype(np.float32))
 
-    def __init__(self, model: Architecture, checkpoint: Checkpoint, bits: int) -> None:
-        self._model = model
+
+class Packer:
+    """Makes the packed tensors of one checkpoint, at a precision of 4 or 8 bits."""
+
+    def __init__(self, checkpoint: Checkpoint, bits: int) -> None:
         self._checkpoint = checkpoint
         self._bits = bits
-        self._hidden = _spread(model.hidden_size)
-        # RoPE pairs each place in a padded head's first half with the same place in its second.
-        turned, still = np.split(np.arange(model.head_size), [model.rotated_size])
-        halves = np.hstack([turned.reshape(2, -1), still.reshape(2, -1)])
-        spare = (padded(model.head_size) - model.head_size) // 2
-        self._paired = np.pad(halves, ((0, 0), (0, spare)), constant_values=_ZERO).reshape(-1)
 
-    def pieces(self) -> Iterator[Piece]:
-        model = self._model
-        for layer in range(len(model.layers)):
-            for piece in self._layer(f"model.layers.{layer}"):
-                yield piece._replace(name=f"{layer}.{piece.name}")
-        yield self._gains("norm", "model.norm", model.logit_scale)
-        name, size = (
-            EMBEDDING.removesuffix(".weight") if model.tied else "lm_head",
-            model.vocabulary_size,
-        )
-        yield self._matrix(
-            "head", [_Source(name, size, _spread(size), sensitive=True)], self._hidden
-        )
+    def bits_for(self, source: Source) -> int:
+        """A tensor that is already quantised keeps its bits, so that it is not rounded twice."""
+        if stored_bits := self._checkpoint.bits(source.name):
+            return stored_bits
+        return 8 if source.sensitive else self._bits
 
-    def embedding(self) -> Piece:
-        size, width = self._model.vocabulary_size, self._model.hidden_size
-        dtype = self._checkpoint.dtype(EMBEDDING)
+    def table(self, name: str, source: str, height: int, width: int) -> PackedTensor:
+        """A table of floats, unpadded and in the checkpoint's type, for looking up rows."""
+        dtype = self._checkpoint.dtype(source)
 
         def chunks() -> Iterator[Array]:
-            table = self._checkpoint.tensor(EMBEDDING, (size, width))
-            for start in range(0, size, _SLAB):
-                yield table.values(slice(start, start + _SLAB)).astype(dtype)
+            tensor = self._checkpoint.tensor(source, (height, width))
+            for start in range(0, height, _CHUNK_ROWS):
+                yield tensor.values(slice(start, start + _CHUNK_ROWS)).astype(dtype)
 
-        return Piece("embedding", size * width * dtype.itemsize, chunks)
+        return PackedTensor(name, height * width * dtype.itemsize, chunks)
 
-    def _heads(self, count: int, within: Array) -> Array:
-        return _shifted(within, np.arange(count)[:, None] * self._model.head_size)
+    def vector(
+        self, name: str, sources: Sequence[Source], offset: float = 0, scale: float = 1
+    ) -> PackedTensor:
+        """The sources one after another in float32, each value as `(value + offset) * scale`."""
 
-    def _layer(self, prefix: str) -> Iterator[Piece]:
-        model, family, hidden = self._model, self._model.family, self._hidden
-        plain_head = _spread(model.head_size)
-        counts = (model.heads, model.kv_heads, model.kv_heads)
-        heights = [count * model.head_size for count in counts]
-        rows = list(map(self._heads, counts, (self._paired, self._paired, plain_head)))
-        q, k, v = _stacked(prefix, family.qkv, heights, rows)
-        qkv = [q, k._replace(sensitive=True), v._replace(sensitive=True)]
-        yield self._gains("attention_norm", f"{prefix}.input_layernorm")
-        for index, (_, run) in enumerate(groupby(qkv, self._bits_of)):
-            yield self._matrix(f"qkv{index}", _concatenated(list(run)), hidden)
-        if family.biases:
-            yield self._vector("biases", [s._replace(name=f"{s.name}.bias") for s in qkv])
-        if family.head_norms:
-            norms = [
-                _Source(f"{prefix}.self_attn.{n}_norm.weight", model.head_size, self._paired)
-                for n in "qk"
-            ]
-            yield self._vector("head_norms", norms, family.gain_offset)
-        out = _Source(f"{prefix}.self_attn.o_proj", model.hidden_size, hidden)
-        yield self._matrix("out", [out], self._heads(model.heads, plain_head), model.residual_scale)
-        after_attention = f"{prefix}.post_attention_layernorm"
-        if family.outer_norms:
-            yield self._gains("out_norm", after_attention)
-        yield self._gains(
-            "mlp_norm",
-            f"{prefix}.pre_feedforward_layernorm" if family.outer_norms else after_attention,
-        )
-        mlp = _spread(model.mlp_size)
-        gap = np.full((len(mlp) // COLUMNS, COLUMNS), _ZERO)
-        alternating = [
-            np.hstack([mlp.reshape(gap.shape), gap][::side]).reshape(-1) for side in (1, -1)
-        ]
-        yield self._matrix(
-            "gate", _stacked(prefix, family.gate_and_up, [model.mlp_size] * 2, alternating), hidden
-        )
-        down = _Source(f"{prefix}.{family.down}", model.hidden_size, hidden)
-        yield self._matrix("down", [down], mlp, model.residual_scale)
-        if family.outer_norms:
-            yield self._gains("down_norm", f"{prefix}.post_feedforward_layernorm")
-
-    def _gains(self, name: str, source: str, scale: float = 1.0) -> Piece:
-        whole = _Source(f"{source}.weight", self._model.hidden_size, self._hidden)
-        return self._vector(name, [whole], self._model.family.gain_offset, scale)
-
-    def _vector(
-        self, name: str, sources: Sequence[_Source], offset: float = 0, scale: float = 1
-    ) -> Piece:
         def chunks() -> Iterator[Array]:
             for source in sources:
-                values = self._checkpoint.tensor(source.name, (source.height,)).values(slice(None))
-                yield (_taken(values.reshape(-1), source.rows) + offset) * np.float32(scale)
+                tensor = self._checkpoint.tensor(source.name, (source.height,))
+                values = _gather(tensor.values(slice(None)).reshape(-1), source.rows)
+                yield (values + offset) * np.float32(scale)
 
-        return Piece(name, sum(len(source.rows) for source in sources) * 4, chunks)
+        length = sum(len(source.rows) for source in sources)
+        return PackedTensor(name, length * 4, chunks)
 
-    def _bits_of(self, source: _Source) -> int:
-        return self._checkpoint.bits(f"{source.name}.weight") or (
-            8 if source.sensitive else self._bits
+    def matrix(
+        self, name: str, sources: Sequence[Source], columns: Array, scale: float = 1
+    ) -> PackedTensor:
+        """The sources times `scale`, as panels. `columns` is the index map of their inputs."""
+        bits = max(self.bits_for(source) for source in sources)
+        outputs = len(sources[0].rows)
+        panels, groups = outputs // COLUMNS, len(columns) // GROUP
+        nbytes = panels * groups * MATRICES[bits].panel_group
+        matrix = _Matrix(self._checkpoint, sources, columns, scale, bits)
+        return PackedTensor(name, nbytes, matrix.chunks, bits, outputs)
+
+
+class _Matrix(NamedTuple):
+    checkpoint: Checkpoint
+    sources: Sequence[Source]
+    columns: Array
+    scale: float
+    bits: int
+
+    @property
+    def width(self) -> int:
+        """How many columns each source has in the checkpoint."""
+        return int(self.columns.max()) + 1
+
+    def chunks(self) -> Iterator[Array]:
+        # Sources may be parts of one fused tensor, which is then read only once.
+        shapes = {source.name: (source.height, self.width) for source in self.sources}
+        tensors = {name: self.checkpoint.tensor(name, shape) for name, shape in shapes.items()}
+        outputs = len(self.sources[0].rows)
+        for start in range(0, outputs, _CHUNK_ROWS):
+            end = min(start + _CHUNK_ROWS, outputs)
+            yield quantization.panels(self._merged(tensors, start, end), self.bits)
+
+    def _merged(self, tensors: dict[str, Tensor], start: int, end: int) -> Groups:
+        """Packed rows `start` to `end`, each from the source that supplies it."""
+        shape = (end - start, len(self.columns) // GROUP)
+        merged = Groups(
+            codes=np.zeros((*shape, GROUP), np.int16),
+            scales=np.zeros(shape, np.float32),
+            minimums=np.zeros(shape, np.float32),
         )
+        for source in self.sources:
+            rows = source.rows[start:end]
+            supplied = rows != PADDING
+            if supplied.any():
+                part = self._quantized(source.name, tensors[source.name], rows[supplied])
+                merged.codes[supplied] = part.codes
+                merged.scales[supplied] = part.scales
+                merged.minimums[supplied] = part.minimums
+        return merged
 
-    def _matrix(
-        self, name: str, sources: Sequence[_Source], columns: Array, scale: float = 1
-    ) -> Piece:
-        bits, outputs = max(map(self._bits_of, sources)), len(sources[0].rows)
-        size = outputs // COLUMNS * (len(columns) // GROUP) * MATRICES[bits].panel_group
-        return Piece(
-            name, size, partial(self._panels, sources, columns, scale, bits), bits, outputs
-        )
-
-    def _panels(
-        self, sources: Sequence[_Source], columns: Array, scale: float, bits: int
-    ) -> Iterator[Array]:
-        width, checkpoint = int(columns.max()) + 1, self._checkpoint
-        shapes = {source.name: (source.height, width) for source in sources}
-        tensors = {
-            name: checkpoint.tensor(f"{name}.weight", shape) for name, shape in shapes.items()
-        }
-        unpadded = width == len(columns)
-
-        def groups(tensor: Tensor, rows: Array, *, as_stored: bool) -> Groups:
-            if as_stored:
-                codes, scales, minimums = tensor.groups(rows)
-                return Groups(codes, scales * scale, minimums * scale)
-            values = tensor.values(rows).astype(np.float32) * np.float32(scale)
-            return quantization.quantize(values if unpadded else _taken(values, columns), bits)
-
-        for start in range(0, len(sources[0].rows), _SLAB):
-            shape = (len(sources[0].rows[start : start + _SLAB]), len(columns) // GROUP)
-            slab = Groups(
-                np.zeros((*shape, GROUP), np.int16), np.zeros(shape, "f4"), np.zeros(shape, "f4")
-            )
-            for source in sources:
-                rows = source.rows[start : start + _SLAB]
-                if (own := rows != _ZERO).any():
-                    as_stored = unpadded and checkpoint.bits(f"{source.name}.weight") == bits
-                    for whole, part in zip(
-                        slab,
-                        groups(tensors[source.name], rows[own], as_stored=as_stored),
-                        strict=True,
-                    ):
-                        whole[own] = part
-            yield quantization.panels(slab, bits)
-
-
-def _stacked(
-    prefix: str, names: Sequence[str], heights: list[int], rows: list[Array]
-) -> list[_Source]:
-    """A source for each part, whether the checkpoint has a tensor for each or one for all."""
-    if len(names) > 1:
-        return [
-            _Source(f"{prefix}.{n}", h, r) for n, h, r in zip(names, heights, rows, strict=True)
-        ]
-    name = f"{prefix}.{names[0]}"
-    return [_Source(name, sum(heights), _shifted(r, sum(heights[:i]))) for i, r in enumerate(rows)]
-
-
-def _concatenated(sources: list[_Source]) -> list[_Source]:
-    lengths = [len(source.rows) for source in sources]
-    return [
-        source._replace(
-            rows=np.pad(
-                source.rows, (sum(lengths[:i]), sum(lengths[i + 1 :])), constant_values=_ZERO
-            )
-        )
-        for i, source in enumerate(sources)
-    ]
+    def _quantized(self, name: str, tensor: Tensor, rows: Array) -> Groups:
+        # Column maps never reorder, so one without padding leaves the checkpoint's groups whole.
+        unpadded = self.width == len(self.columns)
+        if unpadded and self.checkpoint.bits(name) == self.bits:
+            codes, scales, minimums = cast(QuantizedTensor, tensor).groups(rows)
+            return Groups(codes, scales * self.scale, minimums * self.scale)
+        values = tensor.values(rows).astype(np.float32) * np.float32(self.scale)
+        if not unpadded:
+            values = _gather(values, self.columns)
+        return quantization.quantize(values, self.bits)

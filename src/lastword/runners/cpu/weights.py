@@ -13,7 +13,8 @@ from lastword.checkpoints.progress import track
 from lastword.runners import machine
 from lastword.runners.cpu.architecture import Architecture
 from lastword.runners.cpu.layout import LINE
-from lastword.runners.cpu.packing import EMBEDDING, Piece, Recipe
+from lastword.runners.cpu.packing import PackedTensor
+from lastword.runners.cpu.recipe import EMBEDDING, Recipe
 
 VERSION = 2
 """Raise this when the packed bytes change."""
@@ -27,45 +28,50 @@ def advise_huge_pages(memory: mmap.mmap) -> None:
 
 
 class Weights:
-    """`address[name]` is where a piece starts."""
+    """The packed file holds the recipe's tensors end to end, with no header, and then the embedding.
+
+    `address[name]` is where a tensor starts in memory.
+    """
 
     def __init__(self, model: Architecture, checkpoint: Checkpoint, bits: int = 8) -> None:
         recipe = Recipe(model, checkpoint, bits)
-        pieces = list(recipe.pieces())
+        tensors = list(recipe.tensors())
+        # Check before describing the embedding, whose type is known only once it is downloaded.
         advice = "--precision int4 or a smaller model" if bits == 8 else "a smaller model"
-        packed = sum(piece.size for piece in pieces)
-        machine.check_room(checkpoint.source, packed, machine.memory(), advice)
-        pieces.append(recipe.embedding())
-        size = sum(piece.size for piece in pieces)
-        path = derived(
-            "weights",
-            (VERSION, model, bits, checkpoint.identity),
-            partial(_write, pieces),
-        )
-        with path.open("rb") as file:
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        advise_huge_pages(memory)
-        self.memory = np.frombuffer(memory, np.uint8)
-        self.pieces = {piece.name: piece for piece in pieces}
+        needed = sum(tensor.nbytes for tensor in tensors)
+        machine.check_room(checkpoint.source, needed, machine.memory(), advice)
+        tensors.append(recipe.embedding())
+
+        inputs = (VERSION, model, bits, checkpoint.identity)
+        self.memory = _map(derived("weights", inputs, partial(_write, tensors)))
+        self.tensors = {tensor.name: tensor for tensor in tensors}
         self.address: dict[str, int] = {}
         offset = 0
-        for piece in pieces:
-            self.address[piece.name] = self.memory.ctypes.data + offset
-            offset += piece.size
-        table = self.memory[size - pieces[-1].size :].view(checkpoint.dtype(EMBEDDING))
+        for tensor in tensors:
+            self.address[tensor.name] = self.memory.ctypes.data + offset
+            offset += tensor.nbytes
+        table = self.memory[needed:].view(checkpoint.dtype(EMBEDDING))
         self.embedding: Array = table.reshape(model.vocabulary_size, model.hidden_size)
 
 
-def _write(pieces: list[Piece], path: Path) -> None:
-    assert all(piece.size % LINE == 0 for piece in pieces[:-1])
+def _map(path: Path) -> Array:
+    with path.open("rb") as file:
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    advise_huge_pages(memory)
+    return np.frombuffer(memory, np.uint8)
+
+
+def _write(tensors: list[PackedTensor], path: Path) -> None:
+    # Every tensor must start on a cache line.
+    assert all(tensor.nbytes % LINE == 0 for tensor in tensors[:-1])
     pending = bytearray()
     with path.open("wb") as file:
-        for piece in track(pieces, "Packing weights", lambda piece: piece.size):
-            for chunk in piece.chunks():
+        for tensor in track(tensors, "Packing weights", lambda tensor: tensor.nbytes):
+            for chunk in tensor.chunks():
                 pending += chunk.reshape(-1).view(np.uint8).data
                 # Whole, aligned huge pages let the system cache the file in huge pages too.
                 whole = len(pending) // _HUGE_PAGE * _HUGE_PAGE
                 file.write(memoryview(pending)[:whole])
                 del pending[:whole]
         file.write(pending)
-        assert file.tell() == sum(piece.size for piece in pieces)
+        assert file.tell() == sum(tensor.nbytes for tensor in tensors)

@@ -91,7 +91,7 @@ def _weigh(scores: int, blocks: int, scales: int, tally: int, peaks: int) -> Non
 
 @kernel
 def _round(scores: int, blocks: int, target: int) -> None:
-    """Write those as a row, with a group for each block."""
+    """Quantise the weights that `_weigh` left into an 8-bit row, with a group for each block."""
     store(scores, SPAN + LANES, splat(1.0) / load(scores, SPAN))
     for block in range(blocks):
         i, factor = block * BLOCK, floats(scores)[SPAN + LANES + block]
@@ -102,7 +102,10 @@ def _round(scores: int, blocks: int, target: int) -> None:
 
 @kernel
 def _upcoming(plan: Plan, op: Operation, kv_head: int, row: int, position: int, more: int) -> int:
-    """The keys `more` blocks into a row's span at a position; past its end, into the next row's."""
+    """The keys to prefetch: those `more` blocks after a position of a row's sequence.
+
+    If the sequence ends before that position, they are counted from the start of the next row's.
+    """
     if position > int64s(plan.positions)[row]:
         position, row = 0, min(row + 1, int64s(plan.epoch_at)[ROWS] - 1)
     position = min(position + more * BLOCK, int64s(plan.positions)[row])
@@ -176,10 +179,8 @@ def attend(plan: Plan, op: Operation, kv_head: int, bundle: int, scratch: int) -
             lines = groups * KEY_GROUP // LINE // blocks + 1 if part < 2 else 1
             panel = panels + part * SPAN_BLOCKS * 8
             for q in range(0, count, tall):
-                source, target = (
-                    weights + q * WEIGHT_ROW,
-                    states + q * state_row + part * COLUMNS * 4,
-                )
+                source = weights + q * WEIGHT_ROW
+                target = states + q * state_row + part * COLUMNS * 4
                 height = min(tall, count - q)
                 tile_values(
                     height, source, WEIGHT_ROW, panel, blocks, target, state_row, 1, ahead, lines

@@ -1,4 +1,4 @@
-"""Compile the kernels to an object file: `python -m ...kernels.build INSTRUCTION_SET FILE`."""
+"""Compile the kernels to an object file: `python -m ...kernels.build INSTRUCTION_SET > FILE`."""
 
 import sys
 from typing import Any

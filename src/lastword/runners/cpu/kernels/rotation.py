@@ -100,9 +100,8 @@ def _prepare(plan: Plan, op: Operation, row: int, index: int) -> int:
     if op.weights:
         factor = inverse_rms(head, size, plan.unpadded_head_size, plan.epsilon)
         for i in range(0, size, LANES):
-            store(
-                head, i, load(head, i) * factor * load(op.weights, (index >= plan.heads) * size + i)
-            )
+            gains = (index >= plan.heads) * size  # The keys' gains follow the queries'.
+            store(head, i, load(head, i) * factor * load(op.weights, gains + i))
     if op.angles:
         _rotate_head(head, op.angles + row * size * 4, size)
     return head

@@ -40,12 +40,13 @@ from lastword.runners.cpu.layout import (
     ROWS,
     WANTED_BUNDLES,
     WANTED_ROWS,
-    Kind,
+    Opcode,
 )
 
 OPERATION_BYTES = layout.OPERATION.itemsize
-NORM, PROJECT, ADD, GATE, ROTATE, ATTEND, ADD_NORM = (int(kind) for kind in Kind)
+NORM, PROJECT, ADD, GATE, ROTATE, ATTEND, ADD_NORM = (int(opcode) for opcode in Opcode)
 FIELD = 20
+"""Bits in a cursor for each of `end` and `next`."""
 FIELD_MASK = (1 << FIELD) - 1
 EPOCH_MASK = (1 << 23) - 1
 SPINS = 400
@@ -103,11 +104,11 @@ def _claim(cursor: int, epoch: int, own: bool) -> int:
 def _task_count(plan: Plan, op: Operation) -> int:
     step = int64s(plan.epoch_at)
     rows: int = step[ROWS + op.wanted_only]
-    if op.kind in (NORM, ADD_NORM) or rows == 0:
+    if op.opcode in (NORM, ADD_NORM) or rows == 0:
         return rows
-    if op.kind == ROTATE:
+    if op.opcode == ROTATE:
         return rows * plan.kv_heads
-    if op.kind == ATTEND:
+    if op.opcode == ATTEND:
         return step[BUNDLES + op.wanted_only] * plan.kv_heads
     return op.outputs // COLUMNS
 
@@ -115,19 +116,19 @@ def _task_count(plan: Plan, op: Operation) -> int:
 @kernel
 def _run_task(plan: Plan, op: Operation, task: int, scratch: int) -> None:
     step = int64s(plan.epoch_at)
-    if op.kind == NORM:
+    if op.opcode == NORM:
         normalize(plan, op, task)
-    elif op.kind == ADD_NORM:
+    elif op.opcode == ADD_NORM:
         add_normalized(plan, op, task)
-    elif op.kind == GATE:
+    elif op.opcode == GATE:
         gate(op, task, step[ROWS + op.wanted_only], scratch)
-    elif op.kind == ROTATE:
+    elif op.opcode == ROTATE:
         rotate(plan, op, task, scratch)
-    elif op.kind == ATTEND:
+    elif op.opcode == ATTEND:
         kv_head, bundle = divmod(task, step[BUNDLES + op.wanted_only])
         attend(plan, op, kv_head, bundle, scratch)
     else:
-        project(op, task, step[ROWS + op.wanted_only], op.kind == ADD)
+        project(op, task, step[ROWS + op.wanted_only], op.opcode == ADD)
 
 
 @kernel
@@ -135,8 +136,8 @@ def _next_weights(plan: Plan, index: int, thread: int) -> int:
     """The weights that a thread will read first after operation `index`."""
     for following in range(index + 1, plan.operation_count):
         op = operation_at(plan.operations + following * OPERATION_BYTES)
-        if PROJECT <= op.kind <= GATE:
-            panel = op.outputs // COLUMNS * thread // plan.threads * (2 if op.kind == GATE else 1)
+        if PROJECT <= op.opcode <= GATE:
+            panel = op.outputs // COLUMNS * thread // plan.threads * (2 if op.opcode == GATE else 1)
             return op.weights + panel * panel_bytes(op)
     return plan.operations
 
@@ -158,7 +159,7 @@ def _work(plan: Plan, thread: int, epoch: int) -> None:
                 _subtract(unfinished, done)
             if _read(unfinished) == 0:
                 break
-        if PROJECT <= op.kind <= GATE or ahead == 0:
+        if PROJECT <= op.opcode <= GATE or ahead == 0:
             ahead = _next_weights(plan, index, thread)
         spins = 0
         while _read(unfinished):

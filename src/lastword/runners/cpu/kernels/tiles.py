@@ -152,9 +152,8 @@ def _group_sums(
     for row, source in enumerate(inputs):
         start = emit.read(b, I32, source, item_bytes + 4) if unsigned_panel else I32(0)
         sums.update({(row, column): emit.broadcast(b, start, isa.lanes) for column in columns})
-    dot = {WEIGHTS: _dot_weights, NIBBLES: _dot_nibbles, KEYS: _dot_shorts, VALUES: _dot_bytes}[
-        encoding
-    ]
+    dots = {WEIGHTS: _dot_weights, NIBBLES: _dot_nibbles, KEYS: _dot_shorts, VALUES: _dot_bytes}
+    dot = dots[encoding]
     for offset in range(0, item_bytes, 4):
         stored = {
             column: _stored(b, integers, encoding, panel, offset, column) for column in columns

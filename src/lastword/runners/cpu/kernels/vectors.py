@@ -99,7 +99,7 @@ def largest(b: Builder, x: Floats) -> float:
 
 @primitive
 def largest_of_eight(b: Builder, address: int) -> Floats:
-    """GuardedChoice i gets the largest lane of the i-th of eight stored vectors, in a third of the work."""
+    """Lane i gets the largest lane of the i-th of eight stored vectors, in a third of the work."""
     parts = [emit.read(b, vector(F32), address, index * LANES * 4) for index in range(8)]
     for width in (8, 4, 2, 1):
         low = [lane for lane in range(2 * LANES) if lane // width % 2 == 0]
