@@ -27,9 +27,7 @@ SHAPE = {
     "eos_token_id": 2,
 }
 TOKENS = np.random.default_rng(0).integers(3, 300, 300).tolist()
-
-
-DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 
 def save_tiny(folder, model_type, **config):
@@ -52,24 +50,17 @@ def expected_logits(source, tokens):
 
 
 def our_logits(source, tokens, chunk=256, **settings):
-    plan = choose_runner(open_checkpoint(source), EngineSettings(**{"runner": "cpu"} | settings))
-    runner = plan.start()
+    prepared = choose_runner(
+        open_checkpoint(source), EngineSettings(**{"runner": "cpu"} | settings)
+    )
+    runner = prepared.start()
     blocks = array("i", reversed(range(len(tokens) // runner.capacity.block_size + 1)))
+    variant = runner.capacity.variant_for(len(tokens))
     rows = []
     for start in range(0, len(tokens), chunk):
         part = tokens[start : start + chunk]
-        logits = runner.forward(
-            [
-                Segment(
-                    part,
-                    start,
-                    blocks,
-                    len(part),
-                    variant=runner.capacity.variant_for(len(tokens)),
-                )
-            ]
-        )
-        made = torch.as_tensor(logits.rows[: len(part), : plan.vocabulary_size])
+        logits = runner.forward([Segment(part, start, blocks, len(part), variant=variant)])
+        made = torch.as_tensor(logits.rows[: len(part), : prepared.vocabulary_size])
         rows.append(made.to("cpu", torch.float32, copy=True))
     runner.close()
     return torch.cat(rows)

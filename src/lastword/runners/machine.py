@@ -15,7 +15,8 @@ def _cgroup_limits(name: str, root: Path) -> list[list[int]]:
     """The numbers in one control file of this process's cgroup and of those above it."""
     membership = Path("/proc/self/cgroup")
     lines = membership.read_text().splitlines() if membership.exists() else []
-    own = Path(next((line[4:] for line in lines if line.startswith("0::/")), ""))
+    paths = [line.removeprefix("0::/") for line in lines if line.startswith("0::/")]
+    own = Path(paths[0] if paths else "")
     files = [root / group / name for group in (own, *own.parents)]
     fields = [file.read_text().split() for file in files if file.exists()]
     return [list(map(int, words)) for words in fields if words[0] != "max"]
@@ -26,6 +27,7 @@ def cores(cgroup: Path = _CGROUP) -> int:
     if hasattr(os, "sched_getaffinity"):
         topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
         files = [Path(topology.format(cpu)) for cpu in os.sched_getaffinity(0)]
+        # The threads of one core have the same list of siblings.
         count = len({file.read_text() if file.exists() else file for file in files})
     else:
         count = psutil.cpu_count(logical=False) or 1

@@ -12,19 +12,23 @@ from lastword.settings import EngineSettings
 
 
 def choose_runner(checkpoint: Checkpoint, settings: EngineSettings) -> PreparedRunner:
-    plan, why = _choose(checkpoint, settings)
-    logs.info("runner chosen", model=checkpoint.source, runner=plan.name, why=why)
-    return plan
+    prepared, why = _choose(checkpoint, settings)
+    logs.info("runner chosen", model=checkpoint.source, runner=prepared.name, why=why)
+    return prepared
 
 
 def _choose(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[PreparedRunner, str]:
-    """A setting that only one runner can honour asks for that runner."""
-    for_cpu = _given(settings, "cpu", "precision", "instruction_set")
-    for_torch = _given(settings, "torch", "device", "trust_remote_code")
+    """The runner, and the reason for it.
+
+    A setting that only one runner can honour asks for that runner. Without one, the order is torch
+    on CUDA, then the CPU runner, then torch on whatever device it finds.
+    """
+    for_cpu = _setting_that_needs(settings, "cpu", "precision", "instruction_set")
+    for_torch = _setting_that_needs(settings, "torch", "device", "trust_remote_code")
     if for_cpu and for_torch:
         raise ModelError(f"{for_cpu} is for the CPU runner, but {for_torch} is for torch")
     if for_cpu:
-        return cpu.plan(checkpoint, settings), for_cpu
+        return cpu.prepare(checkpoint, settings), for_cpu
     if for_torch:
         return _torch(checkpoint, settings), for_torch
 
@@ -35,7 +39,7 @@ def _choose(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[PreparedR
         except ModelError as error:
             why = f"CUDA cannot be used: {error}"
     try:
-        return cpu.plan(checkpoint, settings), why
+        return cpu.prepare(checkpoint, settings), why
     except ModelError as error:
         why = f"on the CPU runner, {error}"
     try:
@@ -44,9 +48,14 @@ def _choose(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[PreparedR
         raise ModelError(f"{error} ({why})") from error
 
 
-def _given(settings: EngineSettings, runner: str, *names: str) -> str | None:
-    names = ("runner", *names) if settings.runner == runner else names
-    return next((f"{name} = {value}" for name in names if (value := getattr(settings, name))), None)
+def _setting_that_needs(settings: EngineSettings, runner: str, *names: str) -> str | None:
+    """The first setting that asks for this runner, as `name = value`, or None."""
+    if settings.runner == runner:
+        return f"runner = {runner}"
+    for name in names:
+        if value := getattr(settings, name):
+            return f"{name} = {value}"
+    return None
 
 
 def _torch(
@@ -56,4 +65,4 @@ def _torch(
         raise ModelError("the torch runner needs the extra: pip install '.[torch]'")
     from lastword.runners.torch import startup
 
-    return startup.plan(checkpoint, settings, device or settings.device)
+    return startup.prepare(checkpoint, settings, device or settings.device)

@@ -8,7 +8,7 @@ from array import array
 import numpy as np
 
 from lastword.checkpoints import open_checkpoint
-from lastword.runners.cpu.startup import plan
+from lastword.runners.cpu.startup import prepare
 from lastword.runners.interface import Segment
 from lastword.settings import EngineSettings
 from tests.support import tiny
@@ -68,7 +68,7 @@ def test_the_forward_pass_is_the_arithmetic_that_it_claims(tmp_path, monkeypatch
     x = x + project(gate / (1 + np.exp(-gate)) * up, "down_proj")
     expected = project(normalize(x, "norm"), "lm_head")
 
-    runner = plan(open_checkpoint(source), EngineSettings()).start()
+    runner = prepare(open_checkpoint(source), EngineSettings()).start()
     actual = runner.forward([Segment(tokens, 0, array("i", range(8)), 256)]).rows[:256, :301]
     runner.close()
     # A row is either the same to float precision, or has one rounding that fell the other way.

@@ -8,23 +8,28 @@ from typing import Any
 @dataclass(frozen=True)
 class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Values for keys that a config leaves out. Some keys are read only if they are listed here."""
     required: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     """Config keys, and the only values that the decoder runs rightly."""
     multipliers: bool = False
+    """It reads Granite's multipliers for the embedding, attention, residuals and logits."""
     windows: bool = False
     """It reads `sliding_window`."""
     biases: bool = False
-    """On Q, K and V."""
+    """The Q, K and V projections have biases."""
     head_norms: bool = False
-    """On each head of Q and K."""
+    """Each head of Q and K is RMS-normalised."""
     outer_norms: bool = False
-    """On the outputs of attention and of the MLP too."""
+    """The outputs of attention and of the MLP are normalised, as well as their inputs."""
     gain_offset: float = 0.0
+    """Added to each norm's stored gains."""
     scaled_embedding: bool = False
-    """By the root of the hidden size."""
+    """Embeddings are multiplied by the square root of the hidden size."""
     gelu: bool = False
     mlp_size: str = "intermediate_size"
+    """The config key that holds it."""
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    """Here and in `gate_and_up`, a single name is a tensor that holds all the projections."""
     gate_and_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     down: str = "mlp.down_proj"
 
@@ -83,13 +88,17 @@ FAMILIES = {
         gate_and_up=("shared_mlp.input_linear",),
         down="shared_mlp.output_linear",
     ),
-    "qwen2": Family(_QWEN, {"attention_bias": (None, True, False)}, windows=True, biases=True),
-    "qwen3": Family(_QWEN | {"head_dim": 128}, windows=True, head_norms=True),
+    "qwen2": Family(
+        defaults=_QWEN, required={"attention_bias": (None, True, False)}, windows=True, biases=True
+    ),
+    "qwen3": Family(defaults=_QWEN | {"head_dim": 128}, windows=True, head_norms=True),
     "mistral": Family(
-        {"sliding_window": 4096, "num_key_value_heads": 8}, {"layer_types": (None,)}, windows=True
+        defaults={"sliding_window": 4096, "num_key_value_heads": 8},
+        required={"layer_types": (None,)},
+        windows=True,
     ),
     "phi3": Family(
-        {"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096},
+        defaults={"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096},
         windows=True,
         qkv=("self_attn.qkv_proj",),
         gate_and_up=("mlp.gate_up_proj",),

@@ -51,17 +51,17 @@ def available() -> list[InstructionSet]:
     else:
         features = {name for name, on in llvm.get_host_cpu_features().items() if on}
     return [
-        row
-        for row in INSTRUCTION_SETS
-        if row.machine in (None, machine) and features.issuperset(row.features)
+        isa
+        for isa in INSTRUCTION_SETS
+        if isa.machine in (None, machine) and features.issuperset(isa.features)
     ]
 
 
 def choose(name: str | None = None) -> InstructionSet:
     """The named set, or the fastest one."""
     usable = available()
-    for row in usable:
-        if name in (None, row.name):
-            return row
-    names = ", ".join(row.name for row in usable)
+    for isa in usable:
+        if name in (None, isa.name):
+            return isa
+    names = ", ".join(isa.name for isa in usable)
     raise ModelError(f"this processor cannot run the instruction set {name!r}; it has: {names}")

@@ -17,18 +17,21 @@ class HostLogits:
         self.rows = rows
         self._kernels = kernels
         self._size = rows.shape[1]
+        # The first row takes a copy of the logits to adjust. The kernels use the other two.
         self._work = np.empty((3, self._size), np.float32)
-        self._first, self._copy = rows.ctypes.data, self._work.ctypes.data
-        self._scratch = self._work[1].ctypes.data
+        self._rows_address = rows.ctypes.data
+        self._copy_address = self._work[0].ctypes.data
+        self._scratch_address = self._work[1].ctypes.data
 
     def prefetch_draws(self, draws: Iterable[Draw]) -> None:
-        """Here a draw costs the same alone."""
+        """The step has already finished, and on the host draws are no cheaper together."""
 
     def draw(self, draw: Draw) -> int | None:
         row, sampler, key, adjustment, mask = draw
-        address = self._first + row * self._size * 4
+        address = self._rows_address + row * self._size * 4
         if adjustment or mask:
-            address, self._work[0] = self._copy, self.rows[row]
+            self._work[0] = self.rows[row]
+            address = self._copy_address
         if adjustment:
             _adjust(self._work[0], adjustment)
         if mask:
@@ -42,20 +45,19 @@ class HostLogits:
             sampler.top_p,
             sampler.min_p,
             key,
-            self._scratch,
+            self._scratch_address,
         )
         return None if token < 0 else token
 
     def scores(self, row: int, token: int, top: int) -> Scores:
         top = min(top, self._size)
-        whole = self._kernels.rank(
-            self._first + row * self._size * 4, self._size, top, self._scratch
-        )
+        address = self._rows_address + row * self._size * 4
+        log_sum_exp = self._kernels.rank(address, self._size, top, self._scratch_address)
         best = self._work[1, :top].view(np.int32).tolist()
-        logprob, *others = np.clip(
-            self.rows[row, [token, *best]] - whole, LOWEST_LOGPROB, 0
-        ).tolist()
-        return Scores(logprob, sorted(zip(best, others, strict=True), key=lambda p: (-p[1], p[0])))
+        logprobs = self.rows[row, [token, *best]] - log_sum_exp
+        logprob, *top_logprobs = np.clip(logprobs, LOWEST_LOGPROB, 0).tolist()
+        ranked = sorted(zip(best, top_logprobs, strict=True), key=lambda pair: (-pair[1], pair[0]))
+        return Scores(logprob, ranked)
 
 
 def _adjust(logits: NDArray[np.float32], adjustment: Adjustment) -> None:

@@ -29,7 +29,8 @@ class Kernels:
         self._linker.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._linker.finalize_object()
         i, f = c_int64, c_float
-        # Short calls keep the GIL: winning it back can take far longer than they do.
+        # Long calls release the GIL. Short calls keep it, since winning it back can take far longer
+        # than they do. A prototype lists the result's type, and then those of the arguments.
         long, short = ctypes.CFUNCTYPE, ctypes.PYFUNCTYPE
         self.lead: Callable[..., int] = self._entry("lead", long(i, i, i, i, i, i))
         self.assist: Callable[..., int] = self._entry("assist", long(i, i, i))

@@ -19,14 +19,14 @@ def _bytes(values: Array) -> Groups:
     exact = np.abs(values).max(axis=-1) / BYTE_LIMIT
     scales = exact.astype(np.float16)
     # Rounding a scale down would clip the group's largest weight.
-    scales = np.where(scales < exact, np.nextafter(scales, np.float16("inf")), scales).astype(
-        np.float32
-    )
-    return Groups(np.rint(values / np.maximum(scales, _TINY)[..., None]), scales, 0 * scales)
+    rounded_up = np.nextafter(scales, np.float16("inf"))
+    scales = np.where(scales < exact, rounded_up, scales).astype(np.float32)
+    codes = np.rint(values / np.maximum(scales, _TINY)[..., None])
+    return Groups(codes, scales, 0 * scales)
 
 
 def _nibbles(values: Array) -> Groups:
-    """Starts from each group's range, and refits the scale and minimum to the codes that it gets."""
+    """Start from each group's range, then refit its scale and minimum by least squares."""
 
     def codes_for(scales: Array, minimums: Array) -> Array:
         steps = (values + minimums[..., None]) / np.maximum(scales, _TINY)[..., None]
@@ -36,11 +36,11 @@ def _nibbles(values: Array) -> Groups:
     scales = (values.max(axis=-1) + minimums) / 15
     for _ in range(_REFITS):
         codes = codes_for(scales, minimums)
-        centre = codes.mean(axis=-1)
-        together = np.einsum("rgi,rgi->rg", codes, values) / GROUP - centre * mean
-        spread = np.einsum("rgi,rgi->rg", codes, codes) / GROUP - centre * centre
-        scales = np.where(spread > 0, together / np.maximum(spread, _TINY), 0)
-        minimums = scales * centre - mean
+        mean_code = codes.mean(axis=-1)
+        covariance = np.einsum("rgi,rgi->rg", codes, values) / GROUP - mean_code * mean
+        variance = np.einsum("rgi,rgi->rg", codes, codes) / GROUP - mean_code * mean_code
+        scales = np.where(variance > 0, covariance / np.maximum(variance, _TINY), 0)
+        minimums = scales * mean_code - mean
     scales, minimums = (each.astype(np.float16).astype(np.float32) for each in (scales, minimums))
     return Groups(codes_for(scales, minimums), scales, minimums)
 
@@ -58,9 +58,9 @@ def panels(groups: Groups, bits: int) -> Array:
         stored, numbers = (groups.codes + 128).astype(np.uint8), [groups.scales]
     else:
         quads = groups.codes.astype(np.uint8).reshape(*groups.scales.shape, 4, 2, 4)
-        stored = (quads[..., 0, :] | quads[..., 1, :] << 4).reshape(
-            *groups.scales.shape, GROUP // 2
-        )
+        pairs = quads[..., 0, :] | quads[..., 1, :] << 4
+        stored = pairs.reshape(*groups.scales.shape, GROUP // 2)
         numbers = [groups.scales, groups.minimums]
     halves = np.stack(numbers, axis=-1).astype(np.float16)
+    # Viewed as uint32, each four bytes of a column stay together, as the dot products need.
     return np.concatenate([by_panel(stored.view(np.uint32)), by_panel(halves)], axis=-1)

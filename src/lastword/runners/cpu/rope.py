@@ -17,6 +17,7 @@ class Rope:
     long_frequencies: tuple[float, ...]
     """For a sequence longer than `long_rope_after`, at every one of its positions."""
     amplitude: float = 1.0
+    """Multiplies the cosines and sines. Configs call it `attention_factor`."""
     long_rope_after: int | None = None
 
 
@@ -27,6 +28,7 @@ def read_rope(settings: Mapping[str, Any], size: int, context: int) -> Rope:
     try:
         base = float(given["rope_theta"]) ** -(np.arange(0, size, 2) / size)
         original = given.get("original_max_position_embeddings", context)
+        # Older configs give LongRoPE other names, such as "su".
         match "longrope" if "long_factor" in given else kind:
             case "default":
                 return _fixed(base)
@@ -39,14 +41,7 @@ def read_rope(settings: Mapping[str, Any], size: int, context: int) -> Rope:
             case "yarn":
                 return _yarn(given, base, original, given.get("factor", context / original))
             case "longrope":
-                stretch = max(given.get("factor", context / original), 1)
-                amplitude = given.get(
-                    "attention_factor", math.sqrt(1 + math.log(stretch, original))
-                )
-                near, far = (
-                    tuple((base / given[key]).tolist()) for key in ("short_factor", "long_factor")
-                )
-                return Rope(near, far, amplitude, original)
+                return _long_rope(given, base, original, given.get("factor", context / original))
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise ModelError(f"the settings of the rope_type {kind!r} are unusable: {error}") from None
     raise ModelError(f"rope_type = {kind!r} is not supported")
@@ -62,9 +57,16 @@ def _blend(base: Any, factor: float, kept: Any) -> Any:
     return base * (kept + (1 - kept) / factor)
 
 
+def _long_rope(given: Mapping[str, Any], base: Any, original: int, factor: float) -> Rope:
+    usual = math.sqrt(1 + math.log(max(factor, 1), original))
+    short, long = base / given["short_factor"], base / given["long_factor"]
+    amplitude = given.get("attention_factor", usual)
+    return Rope(tuple(short.tolist()), tuple(long.tolist()), amplitude, long_rope_after=original)
+
+
 def _yarn(given: Mapping[str, Any], base: Any, original: int, factor: float) -> Rope:
     def dimension(turns: float) -> float:
-        """The one that makes this many turns over the original context."""
+        """The pair of dimensions that makes this many turns over the original context."""
         return len(base) * math.log(original / (turns * 2 * math.pi), given["rope_theta"])
 
     def amplitude(weight: float) -> float:
@@ -75,8 +77,8 @@ def _yarn(given: Mapping[str, Any], base: Any, original: int, factor: float) -> 
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * len(base) - 1)
     kept = 1 - (np.arange(len(base)) - low) / (high - low or 0.001)
-    weights = given.get("mscale"), given.get("mscale_all_dim")
-    usual = (
-        amplitude(weights[0]) / amplitude(weights[1]) if weights[0] and weights[1] else amplitude(1)
-    )
+    mscale, mscale_all_dim = given.get("mscale"), given.get("mscale_all_dim")
+    usual = amplitude(1)
+    if mscale and mscale_all_dim:
+        usual = amplitude(mscale) / amplitude(mscale_all_dim)
     return _fixed(_blend(base, factor, kept), given.get("attention_factor", usual))

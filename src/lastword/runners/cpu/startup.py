@@ -13,12 +13,13 @@ from lastword.runners.interface import PreparedRunner
 from lastword.settings import EngineSettings
 
 
-def plan(checkpoint: Checkpoint, settings: EngineSettings) -> PreparedRunner:
+def prepare(checkpoint: Checkpoint, settings: EngineSettings) -> PreparedRunner:
     architecture = read_architecture(checkpoint.config)
     bits = 4 if settings.precision == "int4" else 8
 
     def start() -> CpuRunner:
-        with ThreadPoolExecutor(1) as pool:  # A first start compiles while it downloads and packs.
+        # On a first start, the kernels are compiled while the weights are downloaded and packed.
+        with ThreadPoolExecutor(1) as pool:
             kernels = pool.submit(kernels_for, instructions.choose(settings.instruction_set))
             weights = Weights(architecture, checkpoint, bits)
         kv_bytes = machine.kv_budget(settings.kv_cache_mib)

@@ -15,27 +15,34 @@ class Team:
         self._kernels = kernels
         self._plan = plan
         self._closed = False
-        self._calls = [threading.Event() for _ in range(size - 1)]
+        self._wakeups = [threading.Event() for _ in range(size - 1)]
         self._helpers = [
-            threading.Thread(target=self._help, args=(i, call), name="lastword-helper", daemon=True)
-            for i, call in enumerate(self._calls, 1)
+            threading.Thread(
+                target=self._help, args=(thread, wakeup), name="lastword-helper", daemon=True
+            )
+            for thread, wakeup in enumerate(self._wakeups, 1)
         ]
         for helper in self._helpers:
             helper.start()
 
-    def run(self, *counts: int) -> None:
-        for call in self._calls:
-            if not call.is_set():
-                call.set()
-        self._kernels.lead(self._plan, *counts)
+    def run(self, rows: int, wanted_rows: int, bundles: int, wanted_bundles: int) -> None:
+        """Run one step to its end. The calling thread is thread 0 of the team."""
+        for wakeup in self._wakeups:
+            if not wakeup.is_set():
+                wakeup.set()
+        self._kernels.lead(self._plan, rows, wanted_rows, bundles, wanted_bundles)
 
     def close(self) -> None:
         self._closed = True
-        for call, helper in zip(self._calls, self._helpers, strict=True):
-            call.set()
+        for wakeup, helper in zip(self._wakeups, self._helpers, strict=True):
+            wakeup.set()
             helper.join()
 
-    def _help(self, thread: int, call: threading.Event) -> None:
-        while not self._closed and call.wait() and not self._closed:
+    def _help(self, thread: int, wakeup: threading.Event) -> None:
+        # `close` may set the event just before it is cleared, so look again before each wait.
+        while not self._closed:
+            wakeup.wait()
+            if self._closed:
+                return
             self._kernels.assist(self._plan, thread)
-            call.clear()
+            wakeup.clear()

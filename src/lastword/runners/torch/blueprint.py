@@ -25,29 +25,22 @@ class Blueprint:
             "attn_implementation": "eager",
             "trust_remote_code": trusted,
         }
-        with self._reported():
+        with self._as_model_errors():
             self._config = config = self._read_config(trusted)
-            multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-            self._auto = transformers.AutoModelForCausalLM
-            if multimodal and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-                self._auto = transformers.AutoModelForImageTextToText
-            text = config.get_text_config(decoder=True)
-            masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-            if config.is_encoder_decoder or (masked and not getattr(text, "is_decoder", False)):
-                raise ValueError("it is not a causal language model")
-            self.vocabulary_size = int(text.vocab_size)
+            self._auto_class = _auto_class_for(config)
+            self.vocabulary_size = int(config.get_text_config(decoder=True).vocab_size)
             with torch.device("meta"):
-                outline = self._auto.from_config(config, **self._options)
-            self.weight_bytes = int(sum(parameter.nbytes for parameter in outline.parameters()))
+                weightless = self._auto_class.from_config(config, **self._options)
+            self.weight_bytes = int(sum(parameter.nbytes for parameter in weightless.parameters()))
 
     def build(self, device: torch.device) -> Model:
         checkpoint = self._checkpoint
-        with self._reported():
+        with self._as_model_errors():
             if isinstance(checkpoint, FolderCheckpoint):
                 module = self._from_folder(checkpoint).to(device)
             else:
                 with device:
-                    module = self._auto.from_config(self._config, **self._options)
+                    module = self._auto_class.from_config(self._config, **self._options)
                 for name, parameter in module.named_parameters():
                     values = checkpoint.tensor(name, tuple(parameter.shape)).values(slice(None))
                     parameter.data.copy_(torch.from_numpy(np.array(values)).view_as(parameter))
@@ -59,9 +52,7 @@ class Blueprint:
             return transformers.AutoConfig.for_model(**checkpoint.config | {"pad_token_id": None})
         if trusted:
             checkpoint.fetch_code()
-        elif "auto_map" in checkpoint.config and (
-            checkpoint.config.get("model_type") not in transformers.CONFIG_MAPPING
-        ):
+        elif _needs_own_code(checkpoint.config):
             raise ValueError(
                 "it needs its own Python code. Read that, then give --trust-remote-code"
             )
@@ -69,7 +60,7 @@ class Blueprint:
 
     def _from_folder(self, checkpoint: FolderCheckpoint) -> Any:
         checkpoint.fetch_weights()
-        module, report = self._auto.from_pretrained(
+        module, report = self._auto_class.from_pretrained(
             checkpoint.folder,
             config=self._config,
             use_safetensors=True,
@@ -81,7 +72,7 @@ class Blueprint:
         return module
 
     @contextmanager
-    def _reported(self) -> Iterator[None]:
+    def _as_model_errors(self) -> Iterator[None]:
         try:
             yield
         except ModelError:
@@ -89,6 +80,22 @@ class Blueprint:
         except Exception as error:  # Each model's code raises what it likes.
             reason = first_line(error)
             raise ModelError(f"cannot load {self._checkpoint.source}: {reason}") from error
+
+
+def _needs_own_code(config: dict[str, Any]) -> bool:
+    return "auto_map" in config and config.get("model_type") not in transformers.CONFIG_MAPPING
+
+
+def _auto_class_for(config: Any) -> Any:
+    """The class that loads this model as one that generates text."""
+    is_decoder = getattr(config.get_text_config(decoder=True), "is_decoder", False)
+    encoder_only = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder
+    if config.is_encoder_decoder or encoder_only:
+        raise ValueError("it is not a causal language model")
+    multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if multimodal and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def first_line(error: Exception) -> str:

@@ -12,7 +12,9 @@ from lastword.runners import machine
 def find(name: str | None) -> torch.device:
     """The named device, or else the best one present."""
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    if torch.backends.mps.is_available():
+        present.append("mps")
+    present.append("cpu")
     wanted = "cuda:0" if name == "cuda" else name or present[0]
     if wanted not in present:
         raise ModelError(f"torch {torch.__version__} finds {', '.join(present)}, but no {name}")
@@ -24,7 +26,7 @@ def has_tensor_cores_for_bfloat16(device: torch.device) -> bool:
 
 
 def dtype_for(device: torch.device) -> torch.dtype:
-    """Not float16, in which some models overflow."""
+    """It is never float16, in which some models overflow."""
     fast = has_tensor_cores_for_bfloat16(device) or device.type == "mps"
     return torch.bfloat16 if fast else torch.float32
 
@@ -38,12 +40,17 @@ def memory(device: torch.device) -> int:
 
 def kv_budget(device: torch.device, mib: int | None) -> int:
     """Call this once the weights are in place."""
-    return memory(device) * 2 // 3 if device.type == "cuda" and not mib else machine.kv_budget(mib)
+    if device.type == "cuda" and not mib:
+        return memory(device) * 2 // 3
+    return machine.kv_budget(mib)
 
 
 @contextmanager
 def working_on(device: torch.device) -> Iterator[None]:
-    """Both settings belong to a thread. An error in a CUDA kernel spoils every later call."""
+    """Turn off gradients and select the device. Torch keeps both settings for each thread.
+
+    An error in a CUDA kernel spoils every later call, so it is raised as a `ModelError`.
+    """
     try:
         with torch.no_grad(), torch.cuda.device(device if device.type == "cuda" else -1):
             yield

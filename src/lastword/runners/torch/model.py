@@ -33,6 +33,7 @@ class Model:
         accepted = {name: value for name, value in offered.items() if name in self._accepted}
         output = self.module(input_ids=tokens[None], return_dict=True, **accepted, **state)
         logits = output.logits[0] if "logits_to_keep" in accepted else output.logits[0, wanted]
+        # Some models have fewer outputs than tokens. Those that are left over are never drawn.
         if lacking := self.vocabulary_size - logits.shape[1]:
             logits = torch.nn.functional.pad(logits, (0, lacking), value=-torch.inf)
         return logits, output

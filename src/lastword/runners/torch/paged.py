@@ -11,7 +11,7 @@ from lastword.runners.torch.attention import BLOCK, Pages, Paging, Tile
 from lastword.runners.torch.devices import working_on
 from lastword.runners.torch.logits import DeviceLogits
 from lastword.runners.torch.model import Model
-from lastword.runners.torch.survey import Shape
+from lastword.runners.torch.survey import AttentionShape
 
 
 class Rows(NamedTuple):
@@ -20,21 +20,26 @@ class Rows(NamedTuple):
     tokens: list[int]
     positions: list[int]
     slots: list[int]
+    """Where each row's keys and values go in a layer's cache."""
     wanted: list[int]
+    """The rows that need logits."""
     tiles: list[Tile]
     tables: bytes
+    """The segments' block tables, end to end, as int32."""
 
 
 def lay_out(segments: Sequence[Segment], tile_size: int) -> Rows:
-    rows = Rows([], [], [], [], [], b"".join(segment.blocks for segment in segments))
+    tables = b"".join(segment.blocks for segment in segments)
+    rows = Rows(tokens=[], positions=[], slots=[], wanted=[], tiles=[], tables=tables)
     table = 0
-    for tokens, start, blocks, wanted, *_ in segments:
+    for segment in segments:
+        tokens, start, blocks = segment.tokens, segment.start, segment.blocks
         first, size = len(rows.tokens), len(tokens)
         positions = range(start, start + size)
         rows.tokens.extend(tokens)
         rows.positions.extend(positions)
         rows.slots.extend([blocks[at // BLOCK] * BLOCK + at % BLOCK for at in positions])
-        rows.wanted.extend(range(first + size - wanted, first + size))
+        rows.wanted.extend(range(first + size - segment.wanted, first + size))
         for at in range(0, size, tile_size):
             rows.tiles.append(Tile(first + at, min(tile_size, size - at), start + at, table))
         table += len(blocks)
@@ -42,21 +47,24 @@ def lay_out(segments: Sequence[Segment], tile_size: int) -> Rows:
 
 
 class PagedRunner:
-    """Implements `Runner`. One block past the pool's takes what rows of padding write."""
+    """Implements `Runner`. Each cache has a spare block at its end, to which padding rows write."""
 
     def __init__(
-        self, model: Model, shapes: Mapping[Any, Shape], kv_bytes: int, max_batch: int
+        self, model: Model, shapes: Mapping[Any, AttentionShape], kv_bytes: int, max_batch: int
     ) -> None:
         self._model, self._shapes = model, shapes
         count = blocks_within(kv_bytes, BLOCK * sum(s.token_bytes for s in shapes.values()))
+        # Take no more than twice what a full batch of the longest sequences could use.
         count = min(count, 2 * max_batch * -(-model.context // BLOCK))
         on_cpu = model.device.type == "cpu"
+        max_rows = 256 if on_cpu else 2048
+        if model.long_rope_after:
+            max_rows -= 1  # `_pad` needs a row with which to select the long encoding.
         self.capacity = Capacity(
             context=min(model.context, count * BLOCK),
             block_size=BLOCK,
             block_count=count,
-            max_rows=(256 if on_cpu else 2048)
-            - bool(model.long_rope_after),  # For a row of padding.
+            max_rows=max_rows,
             prefill_chunk=96 if on_cpu else 2048,
             long_rope_after=model.long_rope_after,
             reserved=not on_cpu,
@@ -74,7 +82,8 @@ class PagedRunner:
         with working_on(self._model.device):
             if not any(segment.variant.long_rope for segment in segments):
                 return DeviceLogits(self._run(segments))
-            # The model picks its position encoding by a pass's highest position.
+            # The model picks its position encoding by a pass's highest position, so short and long
+            # sequences need separate passes. Their logits are then put back in the segments' order.
             parts = {}
             for long_rope in {segment.variant.long_rope for segment in segments}:
                 group = [segment for segment in segments if segment.variant.long_rope == long_rope]
@@ -88,17 +97,21 @@ class PagedRunner:
         rows = lay_out(segments, self.capacity.max_rows)
         if segments[0].variant.long_rope:
             self._pad(rows, len(rows.tokens) + 1, long_rope=True)
-        lists = *rows[:4], np.frombuffer(rows.tables, np.int32)
+        blocks = np.frombuffer(rows.tables, np.int32)
+        lists = rows.tokens, rows.positions, rows.slots, rows.wanted, blocks
         tokens, positions, slots, wanted, tables = (
             torch.tensor(each, dtype=torch.long, device=self._model.device) for each in lists
         )
         paging = Paging(slots, tables, rows.tiles)
-        return self._model.run(tokens, positions, wanted, use_cache=False, paging=paging)[0]
+        logits, _ = self._model.run(tokens, positions, wanted, use_cache=False, paging=paging)
+        return logits
 
     def _pad(self, rows: Rows, size: int, *, long_rope: bool) -> None:
+        """Add rows up to `size`. With `long_rope`, their position selects the long encoding."""
+        position = (self._model.long_rope_after or 0) if long_rope else 0
         lacking = size - len(rows.tokens)
         rows.tokens.extend([0] * lacking)
-        rows.positions.extend([long_rope * (self._model.long_rope_after or 0)] * lacking)
+        rows.positions.extend([position] * lacking)
         rows.slots.extend([self._spare_slot] * lacking)
 
     def release(self, sequence_id: int) -> None:

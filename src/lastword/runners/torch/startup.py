@@ -28,11 +28,12 @@ from lastword.settings import EngineSettings
 
 TorchRunner = PagedRunner | StatefulRunner
 _TRIAL_STEPS = ((0, 5), (5, 11), (11, 12))
+"""The tokens of each step: a prefill, a prefill that continues it, and a decode step."""
 _TOLERANCE = {torch.float32: 0.002, torch.bfloat16: 0.2}
 """As a share of the logits' spread. Rounding to bfloat16 alone gives GPT-2 over 0.05."""
 
 
-def plan(
+def prepare(
     checkpoint: Checkpoint, settings: EngineSettings, device_name: str | None
 ) -> PreparedRunner:
     device = devices.find(device_name)
@@ -52,7 +53,8 @@ def plan(
 
 def _start(model: Model, settings: EngineSettings, tolerance: float) -> TorchRunner:
     seeded = torch.Generator().manual_seed(0)
-    tokens = torch.randint(model.vocabulary_size, (_TRIAL_STEPS[-1][1],), generator=seeded)
+    _, length = _TRIAL_STEPS[-1]
+    tokens = torch.randint(model.vocabulary_size, (length,), generator=seeded)
     rows = torch.arange(len(tokens), device=model.device)
     try:
         expected, _ = model.run(tokens.to(model.device), rows, rows, use_cache=False)
@@ -60,16 +62,17 @@ def _start(model: Model, settings: EngineSettings, tolerance: float) -> TorchRun
         raise ModelError(f"the model's own forward pass fails: {first_line(error)}") from error
     if model.device.type == "cpu":
         use_onednn(model.module)
-    reasons: dict[str, None] = {}
+    reasons: list[str] = []
     for mode, make in _candidates(model, settings):
         try:
             with ExitStack() as undo:
                 runner = make()
                 undo.callback(runner.close)
-                _check(runner, tokens.tolist(), expected.float(), tolerance)
+                _run_trial(runner, tokens.tolist(), expected.float(), tolerance)
                 undo.pop_all()
         except Exception as error:  # Each model's code raises what it likes.
-            reasons[first_line(error)] = None
+            if (reason := first_line(error)) not in reasons:
+                reasons.append(reason)
         else:
             why = "; ".join(reasons) or None
             logs.info("runner started", mode=mode, context=runner.capacity.context, no_faster=why)
@@ -80,10 +83,14 @@ def _start(model: Model, settings: EngineSettings, tolerance: float) -> TorchRun
 def _candidates(
     model: Model, settings: EngineSettings
 ) -> Iterator[tuple[str, Callable[[], TorchRunner]]]:
+    """Each mode and how to make its runner, fastest first.
+
+    The model's attention function is switched between yields, so try each before taking the next.
+    """
     budget = devices.kv_budget(model.device, settings.kv_cache_mib)
 
-    def paged(kind: Callable[..., PagedRunner]) -> PagedRunner:
-        return kind(model, survey(model), budget, settings.max_batch)
+    def paged(runner_class: Callable[..., PagedRunner]) -> PagedRunner:
+        return runner_class(model, survey(model), budget, settings.max_batch)
 
     if model.module.is_backend_compatible():
         model.module.set_attn_implementation(attention.NAME)
@@ -101,19 +108,29 @@ def _candidates(
     )
 
 
-def _check(
+def _run_trial(
     runner: TorchRunner, tokens: list[int], expected: torch.Tensor, tolerance: float
 ) -> None:
-    """Run the tokens in pieces, each behind a piece of another sequence."""
-    other, own = array("i", [0]), array("i", [runner.capacity.block_count - 1])
+    """Raises `ModelError` unless the runner gives the expected logits.
+
+    Each step has a segment of another sequence first, to show up any state that the two share.
+    """
+    other_blocks, own_blocks = array("i", [0]), array("i", [runner.capacity.block_count - 1])
+    room_for_both = runner.capacity.block_count > 1
     for start, end in _TRIAL_STEPS:
-        segments = [Segment(tokens[start:end], start, own, end - start)]
-        if other != own:
-            segments.insert(0, Segment(tokens[::-1][start:end], start, other, 0))
-        actual, wanted = runner.forward(segments).rows, expected[start:end]
-        finite = wanted[0].isfinite()
-        actual, wanted = (each[:, finite].float() for each in (actual, wanted))
-        errors = (actual - wanted).std(-1) / wanted.std(-1)
-        # The median, since rounding can send a row to another expert.
-        if not (errors.median() if end - start > 1 else errors[0] / 5) < tolerance:
+        segments = [Segment(tokens[start:end], start, own_blocks, wanted=end - start)]
+        if room_for_both:
+            segments.insert(0, Segment(tokens[::-1][start:end], start, other_blocks, wanted=0))
+        error = _relative_error(runner.forward(segments).rows, expected[start:end])
+        if not error < tolerance:  # Written so that NaN fails too.
             raise ModelError("its logits changed")
+
+
+def _relative_error(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """The typical row's error, as a share of the spread of its logits."""
+    finite = expected[0].isfinite()
+    actual, expected = actual[:, finite].float(), expected[:, finite].float()
+    errors = (actual - expected).std(-1) / expected.std(-1)
+    # Rounding can send a row to another expert. The median passes over such a row, and a row that
+    # is alone is allowed five times the error.
+    return errors.median() if len(errors) > 1 else errors[0] / 5

@@ -41,7 +41,8 @@ class StatefulRunner:
             self._states[segment.sequence_id] = {}
         state = self._states[segment.sequence_id]
         size = len(segment.tokens)
-        stride = size if self._resumes or not segment.start else 1
+        all_at_once = self._resumes or not segment.start
+        stride = size if all_at_once else 1
         parts = []
         for at in range(0, size, stride):
             tokens = segment.tokens[at : at + stride]
@@ -52,6 +53,7 @@ class StatefulRunner:
     def _feed(
         self, state: dict[str, Any], tokens: Sequence[int], start: int, skipped: int
     ) -> torch.Tensor:
+        """Extend the cache in `state`, and return the logits of all but the first `skipped` rows."""
         device = self._model.device
         rows = torch.arange(len(tokens), device=device)
         logits, output = self._model.run(
@@ -67,6 +69,7 @@ class StatefulRunner:
         return logits
 
     def _token_bytes(self) -> int:
+        """The size of one token's keys and values, found by running one; or 1 if there are none."""
         state: dict[str, Any] = {}
         self._feed(state, [0], 0, 0)
         layers = [layer for cache in state.values() for layer in getattr(cache, "layers", ())]

@@ -22,7 +22,7 @@ _NONE = tl.constexpr(-1e30)
 """A masked score. Being finite, it leaves no NaN in a row that sees nothing."""
 
 
-class _Pace(NamedTuple):
+class _Tuning(NamedTuple):
     stride: int
     """Positions read at once, for heads of up to 128."""
     share: int
@@ -31,10 +31,10 @@ class _Pace(NamedTuple):
     stages: int
 
 
-# By the rows in a step. The first two were chosen by timing whole steps on an H200.
-_FEW = _Pace(128, 128, 8, 2)
-_MANY = _Pace(64, 128, 4, 2)
-_PROMPTS = _Pace(64, 256, 4, 3)
+# The first two were chosen by timing whole steps on an H200.
+_SMALL_DECODE = _Tuning(128, 128, 8, 2)
+_LARGE_DECODE = _Tuning(64, 128, 4, 2)
+_PREFILL = _Tuning(64, 256, 4, 3)
 
 
 @triton.jit
@@ -130,7 +130,14 @@ def tile_size(rows: int, group: int) -> int:
     return max((16 if rows <= 128 else 64) // group, 1)
 
 
+def _tuning_for(rows: int) -> _Tuning:
+    if rows <= 8:
+        return _SMALL_DECODE
+    return _LARGE_DECODE if rows <= 128 else _PREFILL
+
+
 def _wide(size: int) -> int:
+    """Triton's ranges are powers of two, and its products need at least 16."""
     return max(int(triton.next_power_of_2(size)), 16)
 
 
@@ -155,20 +162,20 @@ def _launch(
     splits = min(max(PROGRAMS // teams, 1), _MAX_SPLITS)
     output = query.new_empty(rows, heads, value_size)
     parts = query.new_empty(teams * splits, queries, _wide(value_size) + 4, dtype=torch.float32)
-    pace = _FEW if rows <= 8 else _MANY if rows <= 128 else _PROMPTS
-    stride = pace.stride if _wide(key_size) <= 128 else 32
+    tuning = _tuning_for(rows)
+    stride = tuning.stride if _wide(key_size) <= 128 else 32
     _attend[len(tiles), kv_heads, splits](
         query, keys, values, output, tiles, tables, sinks, parts, arrivals,
         query.stride(0), query.stride(1), scale, softcap, window or 2**30,
         kv_heads, group, key_size, value_size, _wide(key_size), _wide(value_size), queries,
-        stride, pace.share, BLOCK, splits, bool(softcap),
-        num_warps=pace.warps, num_stages=pace.stages,
+        stride, tuning.share, BLOCK, splits, bool(softcap),
+        num_warps=tuning.warps, num_stages=tuning.stages,
     )  # fmt: skip
     return output
 
 
 @_launch.register_fake
-def _outline(query: Tensor, keys: Tensor, values: Tensor, *_: object) -> Tensor:
+def _output_shape(query: Tensor, keys: Tensor, values: Tensor, *_: object) -> Tensor:
     return query.new_empty(*query.shape[:2], values.shape[2])
 
 

@@ -12,7 +12,7 @@ _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _COMPILER = {"combo_kernels": True}
 
 
-class _Joint:
+class _FusedLinear:
     """Several projections as one product, which the first to be called computes for all."""
 
     def __init__(self, parts: Sequence[nn.Linear]) -> None:
@@ -32,26 +32,33 @@ class _Joint:
         return output
 
 
-class _Part(nn.Module):  # type: ignore[misc]
-    def __init__(self, joint: _Joint, index: int) -> None:
+class _FusedPart(nn.Module):  # type: ignore[misc]
+    """Stands in the model for one of the original projections."""
+
+    def __init__(self, fused: _FusedLinear, index: int) -> None:
         super().__init__()
-        self.joint, self.index = joint, index
-        self.weight = joint.weight.split(joint.sizes)[index]
+        self.fused, self.index = fused, index
+        self.weight = fused.weight.split(fused.sizes)[index]
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self.joint.part(self.index, rows)
+        return self.fused.part(self.index, rows)
 
 
-def join_projections(model: nn.Module) -> None:
+def _can_fuse(parts: Sequence[Any]) -> bool:
+    """They are all plain linear layers with one input size, and all or none has a bias."""
+    if not all(type(part) is nn.Linear for part in parts):
+        return False
+    return len({(part.in_features, part.bias is None) for part in parts}) == 1
+
+
+def fuse_projections(model: nn.Module) -> None:
     for module in [each for each in model.modules() if type(each) is not nn.Linear]:
         for names in _SIBLINGS:
             parts: list[Any] = [getattr(module, name, None) for name in names]
-            if all(type(part) is nn.Linear for part in parts) and (
-                len({(part.in_features, part.bias is None) for part in parts}) == 1
-            ):
-                joint = _Joint(parts)
+            if _can_fuse(parts):
+                fused = _FusedLinear(parts)
                 for index, name in enumerate(names):
-                    setattr(module, name, _Part(joint, index))
+                    setattr(module, name, _FusedPart(fused, index))
 
 
 @contextmanager

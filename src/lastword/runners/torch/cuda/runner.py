@@ -15,10 +15,10 @@ from lastword.core.errors import ModelError
 from lastword.runners.interface import Segment
 from lastword.runners.torch.attention import BLOCK, Tile
 from lastword.runners.torch.cuda.attention import PROGRAMS, KernelPaging, tile_size
-from lastword.runners.torch.cuda.fusion import compiled_layers, join_projections
+from lastword.runners.torch.cuda.fusion import compiled_layers, fuse_projections
 from lastword.runners.torch.model import Model
 from lastword.runners.torch.paged import PagedRunner, lay_out
-from lastword.runners.torch.survey import Shape
+from lastword.runners.torch.survey import AttentionShape
 
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 512, 768, 1024, 1536, 2048)
 _ONE_ROW = {"coordinate_descent_tuning": True}
@@ -33,10 +33,15 @@ def _aligned(count: int) -> int:
 
 
 class CudaRunner(PagedRunner):
-    """All that a step needs is one list of numbers, and one copy to the device."""
+    """A step's inputs go to the device in one copy, into one int32 buffer.
+
+    For each padded size, the buffer's sections start at fixed places, as a graph requires:
+
+        tokens | positions | slots | wanted rows | tiles (4 numbers each) | block tables
+    """
 
     def __init__(
-        self, model: Model, shapes: Mapping[Any, Shape], kv_bytes: int, max_batch: int
+        self, model: Model, shapes: Mapping[Any, AttentionShape], kv_bytes: int, max_batch: int
     ) -> None:
         super().__init__(model, shapes, kv_bytes, max_batch)
         self._sequences = max(max_batch, 2)
@@ -56,16 +61,22 @@ class CudaRunner(PagedRunner):
         return self._compute(size, wanted)
 
     def _send(self, segments: Sequence[Segment], least: int = 0) -> tuple[int, int]:
-        """Returns the step's padded size, and how many rows of logits it wants."""
+        """Copy a step to the device. Returns its padded size, and how many rows need logits."""
         long_rope = any(segment.variant.long_rope for segment in segments)
         count = sum(len(segment.tokens) for segment in segments)
-        size = _SIZES[bisect_left(_SIZES, max(count + long_rope, least))]
-        rows = lay_out(segments, stride := tile_size(size, self._group))
+        # The long encoding is selected by a row of padding, so there must be one.
+        needed = count + 1 if long_rope else count
+        size = _SIZES[bisect_left(_SIZES, max(needed, least))]
+        stride = tile_size(size, self._group)
+        rows = lay_out(segments, stride)
         self._pad(rows, size, long_rope=long_rope)
         for row in range(count, size, stride):
-            rows.tiles.append(Tile(row, min(stride, size - row), -min(stride, size - row), 0))
+            # A tile that ends at position 0 attends to nothing.
+            height = min(stride, size - row)
+            rows.tiles.append(Tile(row, height, position=-height, table=0))
         numbers: list[int] = []
-        lists = *rows[:4], list(chain.from_iterable(rows.tiles))
+        tiles = list(chain.from_iterable(rows.tiles))
+        lists = rows.tokens, rows.positions, rows.slots, rows.wanted, tiles
         for section, room in zip(lists, self._sections[size], strict=True):
             numbers += section
             numbers += [0] * (room - len(section))
@@ -86,13 +97,13 @@ class GraphRunner(CudaRunner):
     """Each size is recorded at the start, so no request waits for the compiler."""
 
     def __init__(
-        self, model: Model, shapes: Mapping[Any, Shape], kv_bytes: int, max_batch: int
+        self, model: Model, shapes: Mapping[Any, AttentionShape], kv_bytes: int, max_batch: int
     ) -> None:
-        join_projections(model.module)
+        fuse_projections(model.module)
         super().__init__(model, shapes, kv_bytes, max_batch)
         with ExitStack() as undo:
             undo.callback(super().close)
-            self._refuse_waiting()
+            self._check_no_synchronization()
             undo.enter_context(compiled_layers(model.module))
             torch.cuda.empty_cache()
             # Graphs share memory only if they are recorded on one stream.
@@ -101,25 +112,27 @@ class GraphRunner(CudaRunner):
             with torch._dynamo.config.patch(recompile_limit=256):
                 with torch._inductor.config.patch(_ONE_ROW):
                     self._graphs = {1: self._record(1, pool)}
-                self._graphs |= {size: self._record(size, pool) for size in _SIZES[:0:-1]}
+                self._graphs |= {size: self._record(size, pool) for size in reversed(_SIZES[1:])}
             self._undo = undo.pop_all()
 
-    def _refuse_waiting(self) -> None:
-        """A recording that fails can damage torch's allocator, so none is tried in that case."""
+    def _check_no_synchronization(self) -> None:
+        """Refuse a model whose pass makes the host wait for the device.
+
+        A graph cannot record that, and a recording that fails can damage torch's allocator.
+        """
         self._send([], 2)
         self._compute(2, 2)
-        waits = []
+        warned = []
         with warnings.catch_warnings(action="always"):
             # The mode is the whole process's, and another model may be at work in its own thread.
-            warnings.showwarning = lambda text, *_: waits.append((get_ident(), str(text)))
+            warnings.showwarning = lambda text, *_: warned.append((get_ident(), str(text)))
             torch.cuda.set_sync_debug_mode("warn")
             try:
                 self._compute(2, 2)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-        if any(
-            thread == get_ident() and "called a synchronizing" in text for thread, text in waits
-        ):
+        own_warnings = [text for thread, text in warned if thread == get_ident()]
+        if any("called a synchronizing" in text for text in own_warnings):
             raise ModelError("its pass waits for the device, which a graph cannot record")
 
     def _record(self, size: int, pool: Any) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
