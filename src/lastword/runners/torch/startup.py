@@ -118,12 +118,15 @@ def _run_trial(
     other_blocks, own_blocks = array("i", [0]), array("i", [runner.capacity.block_count - 1])
     room_for_both = runner.capacity.block_count > 1
     for start, end in _TRIAL_STEPS:
-        segments = [Segment(tokens[start:end], start, own_blocks, wanted=end - start)]
+        segments = [Segment(tokens[start:end], start, own_blocks, end - start, sequence_id=0)]
         if room_for_both:
-            segments.insert(0, Segment(tokens[::-1][start:end], start, other_blocks, wanted=0))
+            other = Segment(tokens[::-1][start:end], start, other_blocks, wanted=0, sequence_id=1)
+            segments.insert(0, other)
         error = _relative_error(runner.forward(segments).rows, expected[start:end])
         if not error < tolerance:  # Written so that NaN fails too.
             raise ModelError("its logits changed")
+    runner.release(0)
+    runner.release(1)
 
 
 def _relative_error(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
