@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from contextlib import aclosing
 from enum import StrEnum
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from lastword.check.apis import APIS
+from lastword.check.apis import APIS, Api
 from lastword.check.endpoint import Endpoint
 from lastword.check.probes import PROBES
 from lastword.check.probes.probe import Probe, Rule
@@ -32,7 +33,7 @@ class Status(StrEnum):
     SKIPPED = "skipped"
 
 
-class Outcome(Struct, omit_defaults=True):
+class Result(Struct, omit_defaults=True):
     probe: str
     api: str
     rule: Rule
@@ -50,50 +51,77 @@ class Findings(Struct):
     tokens_spent: int
     token_budget: int
     unchecked: dict[str, str]
-    """Why each of the other APIs was left out."""
-    results: list[Outcome]
+    """The APIs that could not be probed, each with the reason."""
+    results: list[Result]
 
 
 async def run(settings: Settings, progress: Callable[[int, int], None]) -> Findings:
-    """`progress` is told how many probes are done, of how many."""
-    for name in {*settings.apis} - APIS.keys():
-        raise LastwordError(f"there is no API {name!r}; these are: {', '.join(APIS)}")
-    probes = [p for p in PROBES if p.rule is Rule.CONTRACT or not settings.contract_only]
+    """Check the server. `progress` is called with the number of probes done, and their total."""
+    apis = _chosen_apis(settings)
+    probes = _chosen_probes(settings)
     async with aclosing(Endpoint(settings.url, settings.key, settings.budget)) as endpoint:
         model = settings.model or await endpoint.first_model()
         work: list[tuple[Subject, Probe]] = []
         unchecked = {}
-        for api in (api for name, api in APIS.items() if name in (settings.apis or APIS)):
+        for api in apis:
+            subject = Subject(endpoint, api, model)
             try:
-                await (subject := Subject(endpoint, api, model)).learn()
-                work += [(subject, probe) for probe in probes if probe.needs <= api.offers]
+                await subject.negotiate()
             except Skip as skip:
                 unchecked[api.name] = str(skip)
             except Fault as fault:
                 unchecked[api.name] = f"{fault}: {fault.actual}"
+            else:
+                work += [(subject, probe) for probe in probes if probe.needs <= api.features]
         if not work:
             name, reason = next(iter(unchecked.items()))
             raise LastwordError(f"no API answers at {endpoint.url}. For {name}, {reason}")
-        results: list[Outcome] = []
+        results: list[Result] = []
         for subject, probe in work:
             progress(len(results), len(work))
-            results.append(await _judge(subject, probe))
+            results.append(await _run_probe(subject, probe))
     return Findings(endpoint.url, model, endpoint.spent, endpoint.budget, unchecked, results)
 
 
-async def _judge(subject: Subject, probe: Probe) -> Outcome:
-    head = probe.name, subject.api.name, probe.rule, probe.claim
-    subject.asked.clear()
+def _chosen_apis(settings: Settings) -> list[Api]:
+    unknown = [name for name in settings.apis if name not in APIS]
+    if unknown:
+        raise LastwordError(f"there is no API {unknown[0]!r}; these are: {', '.join(APIS)}")
+    if not settings.apis:
+        return list(APIS.values())
+    return [api for api in APIS.values() if api.name in settings.apis]
+
+
+def _chosen_probes(settings: Settings) -> list[Probe]:
+    if settings.contract_only:
+        return [probe for probe in PROBES if probe.rule is Rule.CONTRACT]
+    return PROBES
+
+
+async def _run_probe(subject: Subject, probe: Probe) -> Result:
+    result = partial(Result, probe.name, subject.api.name, probe.rule, probe.claim)
+    subject.requests.clear()
     try:
-        try:
-            await probe.test(subject)
-        except Mismatch:
-            if not await subject.repeats_itself():
-                raise Skip("the model's replies vary, so they cannot be compared") from None
-            raise
+        await _test_and_confirm(subject, probe)
     except Skip as skip:
-        return Outcome(*head, Status.SKIPPED, str(skip))
+        return result(Status.SKIPPED, reason=str(skip))
     except Fault as fault:
-        shown = repr(fault.expected), repr(fault.actual)  # Which also escapes control characters.
-        return Outcome(*head, Status.FAIL, str(fault), *shown, subject.curl())
-    return Outcome(*head, Status.PASS)
+        # The values are the server's, and `repr` escapes any control characters in them.
+        return result(
+            Status.FAIL,
+            reason=str(fault),
+            expected=repr(fault.expected),
+            actual=repr(fault.actual),
+            curl=subject.curl(),
+        )
+    return result(Status.PASS)
+
+
+async def _test_and_confirm(subject: Subject, probe: Probe) -> None:
+    """Let a mismatch stand only if the model's own variation cannot explain it."""
+    try:
+        await probe.test(subject)
+    except Mismatch:
+        if not await subject.is_deterministic():
+            raise Skip("the model's replies vary, so they cannot be compared") from None
+        raise

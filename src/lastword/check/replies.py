@@ -1,8 +1,8 @@
-"""What a probe asks and what it gets back, in no API's terms."""
+"""What a probe sends and what it gets back, in terms that are the same for every API."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from lastword.core.events import Json
 
@@ -12,26 +12,32 @@ SCHEMA: Json = {
     "required": ["town", "country"],
     "additionalProperties": False,
 }
-"""Both the answer's schema and the tool's."""
+"""The schema of a structured answer, and also of the tool's arguments."""
 TOOL = {"name": "get_weather", "description": "The weather in a town."}
 
 
 class Finish(StrEnum):
+    """What a finish reason means, whichever word the API has for it."""
+
     STOP = "stop"
     LIMIT = "limit"
     CALLS = "calls"
 
 
-class Ask(NamedTuple):
+class ProbeRequest(NamedTuple):
+    """It is hashable, so that probes which send the same request can share its reply."""
+
     prompt: str
     limit: int
+    """The most output tokens for each choice."""
     stream: bool = False
     stop: tuple[str, ...] = ()
     n: int = 1
     schema: bool = False
-    tool: str | None = None
-    """`auto` or `required`."""
-    thinking: bool = False
+    """Whether the answer must follow `SCHEMA`."""
+    tool_choice: Literal["auto", "required"] | None = None
+    """`TOOL` is offered only when this is set."""
+    reasoning: bool = False
 
 
 @dataclass
@@ -42,21 +48,23 @@ class Call:
 
 @dataclass
 class Choice:
-    """As it was sent: nothing is repaired."""
+    """One choice exactly as the server sent it, with nothing repaired."""
 
     text: str = ""
     reasoning: str = ""
     calls: dict[object, Call] = field(default_factory=dict)
-    reasons: list[str] = field(default_factory=list)
-    """Every finish reason, in the API's own word."""
+    finish_reasons: list[str] = field(default_factory=list)
+    """Every finish reason that came, in the API's own words. A sound server sends one."""
     finish: Finish | None = None
-    late: bool = False
-    """Something was written after a finish reason."""
-    names_stop: bool = False
-    matched: object = None
+    """What the last finish reason means, or None if it is not a standard one."""
+    has_text_after_finish: bool = False
+    reports_matched_stop: bool = False
+    """Whether the reply has a field for the matched stop, even one that is null."""
+    matched_stop: object = None
 
-    def add(self, text: str | None = None, reasoning: str | None = None) -> None:
-        self.late |= bool(self.reasons and (text or reasoning))
+    def add_text(self, text: str | None = None, reasoning: str | None = None) -> None:
+        if self.finish_reasons and (text or reasoning):
+            self.has_text_after_finish = True
         self.text += text or ""
         self.reasoning += reasoning or ""
 
@@ -65,31 +73,39 @@ class Choice:
         call.name += name or ""
         call.arguments += arguments or ""
 
-    def end(self, reason: str | None, meanings: dict[str, Finish]) -> None:
+    def add_finish(self, reason: str | None, finishes: dict[str, Finish]) -> None:
         if reason:
-            self.reasons.append(str(reason))
-            self.finish = meanings.get(reason)
+            self.finish_reasons.append(str(reason))
+            self.finish = finishes.get(reason)
+
+    def set_matched_stop(self, stop: object) -> None:
+        self.reports_matched_stop = True
+        self.matched_stop = stop
 
 
 @dataclass
 class Reply:
     choices: dict[int, Choice] = field(default_factory=dict)
     prompt_tokens: int | None = None
-    tokens: int | None = None
+    completion_tokens: int | None = None
     total_tokens: int | None = None
-    closed: bool = False
-    """The stream ended with its API's last event."""
+    has_last_event: bool = False
+    """Whether the stream ended with its API's last event, such as `[DONE]`."""
 
     def choice(self, index: int = 0) -> Choice:
+        """The choice with this index, which is empty if the server has not sent it."""
         return self.choices.setdefault(index, Choice())
 
-    def settle_counts(self) -> None:
-        """Raises for one that is no number."""
-        counts = self.prompt_tokens, self.tokens, self.total_tokens
-        self.prompt_tokens, self.tokens, self.total_tokens = (
-            c if c is None else int(c) for c in counts
-        )
+    def normalize_usage(self) -> None:
+        """Make each count an integer, since some servers send `9.0`. Raises for a non-number."""
+        self.prompt_tokens = _as_count(self.prompt_tokens)
+        self.completion_tokens = _as_count(self.completion_tokens)
+        self.total_tokens = _as_count(self.total_tokens)
 
     @property
     def text(self) -> str:
         return self.choice().text
+
+
+def _as_count(value: float | None) -> int | None:
+    return None if value is None else int(value)

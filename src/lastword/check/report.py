@@ -10,7 +10,7 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
-from lastword.check.checker import Findings, Outcome, Settings, Status, run
+from lastword.check.checker import Findings, Result, Settings, Status, run
 from lastword.check.endpoint import BUDGET_SPENT
 from lastword.check.probes.probe import Rule
 
@@ -19,64 +19,84 @@ _TITLES = {Rule.CONTRACT: "The API's own contract", Rule.STRICT: "lastword's str
 
 
 def check_and_report(settings: Settings, *, as_json: bool) -> bool:
-    """Returns whether the server could be checked, and nothing failed."""
-    errors = Console(stderr=True)
-    errors.print(
-        f"This spends at most {settings.budget:,} output tokens.", style="dim", highlight=False
-    )
-    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
-        task = bar.add_task("Probing", total=None)
-        findings = asyncio.run(
-            run(settings, lambda done, of: bar.update(task, completed=done, total=of))
-        )
+    """Print the findings. Return True if the budget sufficed, a probe passed and none failed."""
+    findings = _run_with_progress_bar(settings)
     if as_json:
         print(msgspec.json.format(msgspec.json.encode(findings).decode()))
     else:
-        _show(findings, Console(markup=False, highlight=False, emoji=False))
+        _print_findings(Console(markup=False, highlight=False, emoji=False), findings)
     statuses = {result.status for result in findings.results}
-    finished = all(result.reason != BUDGET_SPENT for result in findings.results)
-    return finished and Status.PASS in statuses and Status.FAIL not in statuses
+    within_budget = all(result.reason != BUDGET_SPENT for result in findings.results)
+    return within_budget and Status.PASS in statuses and Status.FAIL not in statuses
 
 
-def _show(findings: Findings, console: Console) -> None:
-    def say(text: str, style: str = "") -> None:
-        """A server's words cannot steer the terminal."""
-        safe = "".join(c if c.isprintable() or c == "\n" else "\ufffd" for c in text)
-        console.print(safe, style=style, soft_wrap=True)
+def _run_with_progress_bar(settings: Settings) -> Findings:
+    stderr = Console(stderr=True)
+    notice = f"This spends at most {settings.budget:,} output tokens."
+    stderr.print(notice, style="dim", highlight=False)
+    with Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as bar:
+        task = bar.add_task("Probing", total=None)
 
-    say(f"{findings.model} at {findings.url}", "bold")
-    by_rule = {rule: [r for r in findings.results if r.rule is rule] for rule in Rule}
-    for rule, results in by_rule.items():
-        if results:
-            console.print(_table(_TITLES[rule], results))
+        def show_progress(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total)
+
+        return asyncio.run(run(settings, show_progress))
+
+
+def _print_findings(console: Console, findings: Findings) -> None:
+    by_title = {}
+    for rule, title in _TITLES.items():
+        if results := [result for result in findings.results if result.rule is rule]:
+            by_title[title] = results
+
+    _print(console, f"{findings.model} at {findings.url}", "bold")
+    for title, results in by_title.items():
+        console.print(_table(title, results))
+    _print_skipped(console, findings)
+    for result in findings.results:
+        if result.status is Status.FAIL:
+            _print_failure(console, result)
+    _print(console, "")
+    for title, results in by_title.items():
+        counts = Counter(result.status for result in results)
+        totals = ", ".join(f"{counts[status]} {status}" for status in Status)
+        _print(console, f"{title}: {totals}", "bold")
+    _print(console, f"{findings.tokens_spent:,} output tokens were spent.", "dim")
+
+
+def _print_skipped(console: Console, findings: Findings) -> None:
+    for api, why in findings.unchecked.items():
+        _print(console, f"Not checked: {api}, since {why}", "dim")
     skipped: defaultdict[tuple[str, str | None], list[str]] = defaultdict(list)
     for result in findings.results:
         if result.status is Status.SKIPPED:
             skipped[result.api, result.reason].append(result.probe)
-    for api, why in findings.unchecked.items():
-        say(f"Not checked: {api}, since {why}", "dim")
-    for (api, reason), names in skipped.items():
-        say(f"Skipped on {api}, since {reason}: {', '.join(names)}", "dim")
-    for result in findings.results:
-        if result.status is Status.FAIL:
-            say(f"\n{result.probe} on {result.api} ({result.rule}): {result.claim}", "bold red")
-            say(f"  {result.reason}\n  expected: {result.expected}\n  actual:   {result.actual}")
-            say(f"  {result.curl}", "dim")
-    say("")
-    for rule, results in by_rule.items():
-        counts = Counter(result.status for result in results)
-        if results:
-            say(
-                f"{_TITLES[rule]}: " + ", ".join(f"{counts[each]} {each}" for each in Status),
-                "bold",
-            )
-    say(f"{findings.tokens_spent:,} output tokens were spent.", "dim")
+    for (api, reason), probes in skipped.items():
+        _print(console, f"Skipped on {api}, since {reason}: {', '.join(probes)}", "dim")
 
 
-def _table(title: str, results: list[Outcome]) -> Table:
+def _print_failure(console: Console, result: Result) -> None:
+    heading = f"{result.probe} on {result.api} ({result.rule}): {result.claim}"
+    _print(console, f"\n{heading}", "bold red")
+    _print(console, f"  {result.reason}")
+    _print(console, f"  expected: {result.expected}")
+    _print(console, f"  actual:   {result.actual}")
+    _print(console, f"  {result.curl}", "dim")
+
+
+def _print(console: Console, text: str, style: str = "") -> None:
+    """Control characters are replaced, so that text from a server cannot steer the terminal."""
+    safe = "".join(char if char.isprintable() or char == "\n" else "\ufffd" for char in text)
+    console.print(safe, style=style, soft_wrap=True)
+
+
+def _table(title: str, results: list[Result]) -> Table:
+    """A row for each probe, and a column for each API."""
     apis = list(dict.fromkeys(result.api for result in results))
+    rows: defaultdict[str, dict[str, Text]] = defaultdict(dict)
+    for result in results:
+        rows[result.probe][result.api] = Text(result.status, _STYLES[result.status])
     table = Table(title, *apis, box=box.SIMPLE_HEAD)
-    cells = {(r.probe, r.api): Text(r.status, _STYLES[r.status]) for r in results}
-    for probe in dict.fromkeys(result.probe for result in results):
-        table.add_row(probe, *(cells.get((probe, api), "") for api in apis))
+    for probe, cells in rows.items():
+        table.add_row(probe, *(cells.get(api, "") for api in apis))
     return table

@@ -1,110 +1,152 @@
-"""One API of the server under test: how it likes to be asked, and its uncut replies."""
+"""One API of the server under test: the requests that it accepts, and its replies so far."""
 
 import re
 from contextlib import suppress
 from itertools import product
 from typing import Any
 
-from lastword.check.apis import Api
+from lastword.check.apis import Api, Feature
 from lastword.check.endpoint import Endpoint
-from lastword.check.replies import Ask, Reply
-from lastword.check.verdicts import Failed, Refused, Skip
+from lastword.check.replies import ProbeRequest, Reply
+from lastword.check.verdicts import Refused, ServerError, Skip
 from lastword.core.events import Json
 
-PLAIN = (
+_CHAT_PROMPT = (
     "Repeat this sentence exactly, and say nothing else:"
     " The quiet harbour keeps seven yellow boats, and every morning they sail north."
 )
-_TO_CONTINUE = "Here are the months of the year: January, February,"
-_LIMIT, _LIMIT_WITH_REASONING = 48, 600
+_COMPLETION_PROMPT = "Here are the months of the year: January, February,"
+_LIMIT = 48
+_LIMIT_WITH_REASONING = 600
 
 
 class Subject:
-    """Probes share replies: a request is sent once, unless a mismatch has to be confirmed."""
+    """What a probe talks to.
+
+    `ask()` with no arguments gives the baseline: the reply to a plain prompt under a generous
+    limit. Most probes change one thing in that request, and derive what they expect from the
+    baseline. Replies are cached, so a request is sent once unless a mismatch has to be confirmed.
+    """
 
     def __init__(self, endpoint: Endpoint, api: Api, model: str) -> None:
         self.api = api
-        self.prompt = PLAIN if "chat" in api.offers else _TO_CONTINUE
+        self.prompt = _CHAT_PROMPT if Feature.CHAT in api.features else _COMPLETION_PROMPT
         self.limit = _LIMIT
-        self.asked: list[Ask] = []
-        """By the probe in hand."""
-        self._endpoint, self._model = endpoint, model
-        self._limit_name, self._greedy = api.limit_names[0], True
-        self._switches: dict[bool, Json] = {True: {}, False: {}}
-        self._replies: dict[Ask, Reply] = {}
-        self._varying: set[str] = set()
+        self.requests: list[ProbeRequest] = []
+        """The requests of the probe that is running, in order."""
+        self._endpoint = endpoint
+        self._model = model
+        self._limit_field = api.limit_fields[0]
+        self._greedy = True
+        self._reasoning_on: Json = {}
+        self._reasoning_off: Json = {}
+        self._replies: dict[ProbeRequest, Reply] = {}
+        self._varying_prompts: set[str] = set()
 
-    async def learn(self) -> None:
-        """Find a request that the server accepts, and one that the model answers without thought."""
-        spellings = list(product((True, False), self.api.limit_names))
-        for spelling in spellings:
-            self._greedy, self._limit_name = spelling
+    async def negotiate(self) -> None:
+        """Find a form of request that the server accepts, and turn reasoning off if it is on."""
+        reply = await self._find_accepted_form()
+        if _shows_reasoning(reply):
+            await self._turn_reasoning_off()
+
+    async def _find_accepted_form(self) -> Reply:
+        """Some servers refuse a temperature, and some refuse one of the limit's names."""
+        *forms, last_form = product((True, False), self.api.limit_fields)
+        for form in forms:
+            self._greedy, self._limit_field = form
             try:
-                reply = await self._send(plain := Ask(self.prompt, self.limit))
-                break
+                return await self._send(self._baseline_request())
             except Refused as refusal:
-                if refusal.status not in (400, 422) or spelling == spellings[-1]:
+                if not refusal.is_bad_request:
                     raise
-        for switch in self.api.thinking_off if _thinks(reply) else ():
-            self._switches[False] = switch
+        self._greedy, self._limit_field = last_form
+        return await self._send(self._baseline_request())
+
+    async def _turn_reasoning_off(self) -> None:
+        for fields in self.api.reasoning_off:
+            self._reasoning_off = fields
             with suppress(Refused):
-                if not _thinks(reply := await self._send(plain)):
-                    break
-        if _thinks(reply):
-            self._switches[False], self.limit = {}, _LIMIT_WITH_REASONING
+                if not _shows_reasoning(await self._send(self._baseline_request())):
+                    return
+        # The model always reasons, so every reply needs room for that before its answer.
+        self._reasoning_off = {}
+        self.limit = _LIMIT_WITH_REASONING
 
     async def ask(self, prompt: str | None = None, **options: Any) -> Reply:
-        ask = Ask(prompt or self.prompt, self.limit)._replace(**options)
-        self.asked.append(ask)
-        if ask not in self._replies:
-            self._replies[ask] = await self._send(ask)
-        return self._replies[ask]
+        """The reply to the baseline request, with `options` replacing its fields."""
+        request = ProbeRequest(prompt or self.prompt, self.limit)
+        return await self._ask(request._replace(**options))
 
-    async def try_extension(self, prompt: str, **options: Any) -> Reply:
-        """Some servers answer 500 to what they lack."""
+    async def ask_again(self, **options: Any) -> Reply:
+        """The reply to the running probe's last request, with `options` replacing its fields."""
+        return await self._ask(self.requests[-1]._replace(**options))
+
+    async def _ask(self, request: ProbeRequest) -> Reply:
+        self.requests.append(request)
+        if request not in self._replies:
+            self._replies[request] = await self._send(request)
+        return self._replies[request]
+
+    async def ask_if_supported(self, prompt: str, **options: Any) -> Reply:
+        """Like `ask`, but a 500 skips the probe: some servers answer so to a feature they lack."""
         try:
             return await self.ask(prompt, **options)
-        except Failed as failure:
-            raise Skip(f"the server answered {failure.actual}") from None
+        except ServerError as error:
+            raise Skip(f"the server answered {error.actual}") from None
 
-    async def thought(self, prompt: str, limit: int) -> Reply:
-        """A reply that begins with reasoning."""
-        for switch in (self._switches[True], *self.api.thinking_on):
-            self._switches[True] = switch
+    async def ask_with_reasoning(self, prompt: str, limit: int) -> Reply:
+        """A reply that begins with reasoning. The fields that turned it on are kept for later."""
+        for fields in (self._reasoning_on, *self.api.reasoning_on):
+            self._reasoning_on = fields
             with suppress(Refused):
-                if (reply := await self.ask(prompt, limit=limit, thinking=True)).choice().reasoning:
+                reply = await self.ask(prompt, limit=limit, reasoning=True)
+                if reply.choice().reasoning:
                     return reply
-            self._replies.pop(self.asked[-1], None)
+            # The fields are not part of the cache's key, so the next try would get this reply.
+            self._replies.pop(self.requests[-1], None)
         raise Skip("no reasoning came apart from the answer")
 
-    async def repeats_itself(self) -> bool:
-        """Whether the probe's requests get the same replies again.
+    async def is_deterministic(self) -> bool:
+        """Whether the running probe's requests get the same replies when they are sent again.
 
         A prompt that has varied once is not trusted again, since it could repeat itself by chance.
         """
-        for ask in dict.fromkeys(self.asked):
-            first = self._replies.get(ask)
-            if ask.prompt in self._varying or (
-                first and first.choices != (await self._send(ask)).choices
-            ):
-                self._varying.add(ask.prompt)
+        for request in dict.fromkeys(self.requests):
+            if request.prompt in self._varying_prompts:
+                return False
+            first = self._replies.get(request)
+            if first is None:
+                continue
+            second = await self._send(request)
+            if first.choices != second.choices:
+                self._varying_prompts.add(request.prompt)
                 return False
         return True
 
     def curl(self) -> str:
-        return self._endpoint.curl(
-            self.api, self._body(self.asked[-1] if self.asked else Ask(self.prompt, self.limit))
+        """A command that repeats the running probe's last request."""
+        request = self.requests[-1] if self.requests else self._baseline_request()
+        return self._endpoint.curl(self.api, self._body(request))
+
+    def _baseline_request(self) -> ProbeRequest:
+        return ProbeRequest(self.prompt, self.limit)
+
+    async def _send(self, request: ProbeRequest) -> Reply:
+        return await self._endpoint.generate(
+            self.api, self._body(request), request.limit * request.n
         )
 
-    async def _send(self, ask: Ask) -> Reply:
-        return await self._endpoint.ask(self.api, self._body(ask), ask.limit * ask.n)
+    def _body(self, request: ProbeRequest) -> Json:
+        body = {"model": self._model, **self.api.body(request), self._limit_field: request.limit}
+        if self._greedy:
+            body["temperature"] = 0
+        if request.stream:
+            body["stream"] = True
+        return body | (self._reasoning_on if request.reasoning else self._reasoning_off)
 
-    def _body(self, ask: Ask) -> Json:
-        body = {"model": self._model, **self.api.body(ask), self._limit_name: ask.limit}
-        body |= {"temperature": 0} if self._greedy else {}
-        return body | ({"stream": True} if ask.stream else {}) | self._switches[ask.thinking]
 
-
-def _thinks(reply: Reply) -> bool:
-    """Some servers hide the reasoning, and some leave it in the text."""
-    return bool(reply.choice().reasoning or not reply.text or re.match(r"\s*<think", reply.text))
+def _shows_reasoning(reply: Reply) -> bool:
+    """Servers put reasoning in a field of its own, hide it, or leave it in the text."""
+    is_hidden = not reply.text
+    is_in_text = re.match(r"\s*<think", reply.text) is not None
+    return bool(reply.choice().reasoning) or is_hidden or is_in_text

@@ -1,9 +1,16 @@
-"""The probes. Each derives what it expects from the server's own uncut reply."""
+"""Every probe, in the order that they run.
 
-from lastword.check.probes import calls, characters, limits, reasoning, stops, streams
+A probe must work with any model, so it derives what it expects from the server's own replies.
+"""
+
+from lastword.check.probes import calls, characters, limits, reasoning, schemas, stops, streams
 
 PROBES = [
-    probe
-    for part in (limits, stops, streams, characters, reasoning, calls)
-    for probe in part.PROBES
+    *limits.PROBES,
+    *stops.PROBES,
+    *streams.PROBES,
+    *characters.PROBES,
+    *reasoning.PROBES,
+    *schemas.PROBES,
+    *calls.PROBES,
 ]

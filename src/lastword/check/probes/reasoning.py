@@ -1,97 +1,56 @@
-"""Reasoning and schemas. A small limit ends these replies early, which keeps them cheap."""
+"""Reasoning. A small limit ends these replies before their answer, which keeps them cheap."""
 
-import json
-from typing import Any
-
-from lastword.check.probes.probe import WORD, Probes, Rule, half_of, piece_of, require_finish
-from lastword.check.replies import SCHEMA, Choice, Finish, Reply
+from lastword.check.apis import Feature
+from lastword.check.probes.probe import Probes, Rule
+from lastword.check.probes.steps import WORD, find_stop, is_blank_or_json, require_finish
+from lastword.check.replies import Choice, Finish
 from lastword.check.subject import Subject
-from lastword.check.verdicts import Skip, require, same
+from lastword.check.verdicts import Mismatch, Skip, require, require_same
 
 PROBES = Probes()
-_RIDDLE = "In which town and country is the longest river's mouth? Think it through first."
-_PLACE = "Which town is the capital of Norway? Give the town and the country."
+_QUESTION = "In which town and country is the longest river's mouth? Think it through first."
 _LIMIT = 24
 
 
-async def _thinking(subject: Subject, **options: Any) -> tuple[Choice, Choice]:
-    """The model's reasoning, and that for a request with more options."""
-    free = await subject.thought(_RIDDLE, _LIMIT)
-    other = await subject.ask(_RIDDLE, limit=_LIMIT, thinking=True, **options)
-    return free.choice(), other.choice()
+async def _reasoned(subject: Subject) -> Choice:
+    """A choice that begins with reasoning."""
+    return (await subject.ask_with_reasoning(_QUESTION, _LIMIT)).choice()
 
 
-@PROBES.add(Rule.CONTRACT, "chat")
+@PROBES.add(Rule.CONTRACT, Feature.CHAT)
 async def reasoning_cut(subject: Subject) -> None:
     """A limit inside the reasoning is reported as a cut"""
-    choice, _ = await _thinking(subject)
-    if choice.text and choice.text.strip() != choice.reasoning.strip():
+    choice = await _reasoned(subject)
+    # Text that only repeats the reasoning is a leak, and not an answer.
+    has_answer = choice.text and choice.text.strip() != choice.reasoning.strip()
+    if has_answer:
         raise Skip("the model finished reasoning within the limit")
     require_finish(subject, choice, Finish.LIMIT)
     require(not choice.text, "the answer", "", choice.text)
 
 
-@PROBES.add(Rule.STRICT, "chat")
+@PROBES.add(Rule.STRICT, Feature.CHAT)
 async def reasoning_streamed(subject: Subject) -> None:
     """A stream splits reasoning from answer as the unstreamed reply does"""
-    pair = await _thinking(subject, stream=True)
-    same("the reasoning and the answer", *((each.reasoning, each.text) for each in pair))
+    unstreamed = await _reasoned(subject)
+    streamed = (await subject.ask_again(stream=True)).choice()
+    expected = (unstreamed.reasoning, unstreamed.text)
+    require_same("the reasoning and the answer", expected, (streamed.reasoning, streamed.text))
 
 
-@PROBES.add(Rule.STRICT, "chat", "stop")
+@PROBES.add(Rule.STRICT, Feature.CHAT, Feature.STOPS)
 async def reasoning_not_stopped(subject: Subject) -> None:
     """A stop does not fire inside the reasoning"""
-    free, _ = await _thinking(subject)
-    _, stop = piece_of(free.reasoning, WORD)
-    same("the reasoning", *(each.reasoning for each in await _thinking(subject, stop=(stop,))))
+    without_stop = await _reasoned(subject)
+    _, stop = find_stop(without_stop.reasoning, WORD)
+    with_stop = (await subject.ask_again(stop=(stop,))).choice()
+    require_same("the reasoning", without_stop.reasoning, with_stop.reasoning)
 
 
-@PROBES.add(Rule.STRICT, "chat")
+@PROBES.add(Rule.STRICT, Feature.CHAT)
 async def reasoning_not_bound(subject: Subject) -> None:
     """A schema leaves the model free to reason first"""
-    _, bound = await _thinking(subject, schema=True)
-    if bound.reasoning.lstrip()[:1] in ("", "{"):
-        same("the reasoning", "free text", bound.reasoning)
-
-
-def parsed(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return None
-
-
-def _fits(text: str) -> bool:
-    value = parsed(text)
-    return isinstance(value, dict) and value.keys() == {*SCHEMA["required"]}
-
-
-async def _answer(subject: Subject) -> Reply:
-    if not _fits((reply := await subject.try_extension(_PLACE, schema=True)).text):
-        raise Skip("no answer came that fits the schema")
-    return reply
-
-
-@PROBES.add(Rule.STRICT, "chat")
-async def schema_followed(subject: Subject) -> None:
-    """A schema is enforced, or refused"""
-    reply = await subject.try_extension(_PLACE, schema=True)
-    if reply.choice().finish is Finish.LIMIT and reply.text.lstrip()[:1] in ("", "{"):
-        raise Skip("the answer did not fit the limit")
-    require(_fits(reply.text), "the answer", "JSON with a town and a country", reply.text)
-
-
-@PROBES.add(Rule.CONTRACT, "chat")
-async def schema_cut(subject: Subject) -> None:
-    """JSON that the limit cut is reported as cut"""
-    limit = half_of(await _answer(subject))
-    require_finish(
-        subject, (await subject.ask(_PLACE, schema=True, limit=limit)).choice(), Finish.LIMIT
-    )
-
-
-@PROBES.add(Rule.STRICT, "chat", "stop")
-async def schema_not_stopped(subject: Subject) -> None:
-    """A stop does not break JSON under a schema"""
-    text = (await _answer(subject)).text
-    same("the answer", text, (await subject.ask(_PLACE, schema=True, stop=("country",))).text)
+    await _reasoned(subject)
+    reasoning = (await subject.ask_again(schema=True)).choice().reasoning
+    if is_blank_or_json(reasoning):
+        raise Mismatch("the reasoning", "free text", reasoning)
