@@ -14,12 +14,14 @@ from lastword.check.checker import Settings, run
 from lastword.check.probes import PROBES
 from tests.conftest import load_model
 from tests.support import commands
-from tests.support.faulty import Faulty
+from tests.support.faulty import CONTEXT, Faulty, message_lengths
+from tests.support.scripted import scripted
 from tests.support.serving import hosted, in_thread, serving
 
 FAULTS = {
     "limit-reported": "says stop at the limit",
     "limit-respected": "overruns the limit",
+    "limit-newer-name": "ignores max_completion_tokens",
     "limit-of-one": "sends no finish for one token",
     "limit-only-cuts": "changes with the limit",
     "natural-end": "says length at the end",
@@ -59,12 +61,14 @@ FAULTS = {
     "schema-followed": "ignores schemas",
     "schema-cut": "says stop for cut JSON",
     "schema-not-stopped": "stops inside JSON",
+    "schema-keeps-values": "escapes only control characters",
     "call-reported": "says stop after a call",
     "call-streamed": "loses the first arguments in a stream",
     "call-cut-reported": "says tool_calls for a cut call",
     "call-cut-unrepaired": "closes cut arguments",
     "call-cut-no-markup": "shows cut markup",
     "call-not-stopped": "stops inside calls",
+    "prompt-not-shortened": "cuts a long prompt",
 }
 
 
@@ -84,6 +88,55 @@ def having(status, findings):
 @pytest.mark.parametrize("probe", [probe.name for probe in PROBES])
 def test_a_probe_fails_a_server_with_its_fault(host, probe):
     assert probe in having("fail", check(host(Faulty(FAULTS[probe]).app())))
+
+
+@pytest.mark.parametrize(
+    ("probe", "fault"),
+    [
+        ("limit-newer-name", "ignores max_completion_tokens"),
+        ("prompt-not-shortened", "cuts a long prompt"),
+        ("prompt-not-shortened", "drops older messages"),
+        ("schema-keeps-values", "escapes only control characters"),
+        ("schema-keeps-values", "allows no exponent under a bound"),
+    ],
+)
+def test_a_narrow_fault_fails_its_probe_and_no_other(host, probe, fault):
+    assert having("fail", check(host(Faulty(fault).app()))) == {probe}
+
+
+@pytest.mark.parametrize(
+    ("probe", "habit"),
+    [
+        ("prompt-not-shortened", "counts every prompt alike"),
+        ("schema-keeps-values", "has a model that copies badly"),
+        ("schema-keeps-values", "has a model that a schema distracts"),
+        ("schema-keeps-values", "has a model that respells values"),
+    ],
+)
+def test_a_probe_without_evidence_is_skipped(host, probe, habit):
+    findings = check(host(Faulty(habit).app()))
+    assert having("skipped", findings) == {probe} and not having("fail", findings)
+
+
+@pytest.mark.parametrize(
+    ("code", "status"), [("context_length_exceeded", "pass"), ("out_of_credit", "skipped")]
+)
+def test_refusing_a_long_prompt_passes_only_if_its_length_is_the_reason(host, code, status):
+    @web.middleware
+    async def refuse(request, handler):
+        if request.body_exists and sum(message_lengths(await request.json())) > CONTEXT:
+            return web.json_response({"error": {"code": code}}, status=400)
+        return await handler(request)
+
+    (app := Faulty().app()).middlewares.append(refuse)
+    assert "prompt-not-shortened" in having(status, check(host(app)))
+
+
+def test_a_long_curl_command_is_left_to_the_json_report(host):
+    url = host(Faulty("cuts a long prompt").app())
+    assert "--json has it" in commands.run("check", url).stdout
+    results = json.loads(commands.run("check", url, "--json").stdout)["results"]
+    assert len(next(result["curl"] for result in results if result["status"] == "fail")) > CONTEXT
 
 
 def test_a_server_without_a_fault_passes_every_probe(host):
@@ -143,7 +196,9 @@ def test_lastword_passes_on_all_four_apis(granite):
 def test_lastword_passes_with_a_model_that_reasons():
     with serving(load_model("HuggingFaceTB/SmolLM3-3B")) as server:
         findings = check(server.url, apis=("chat",))
-    assert not having("fail", findings) and having("pass", findings) == FAULTS.keys()
+    assert not having("fail", findings)
+    # On a slow CPU, a model of this size may not read the long prompt before the checker gives up.
+    assert FAULTS.keys() - having("pass", findings) <= {"prompt-not-shortened"}
 
 
 def test_the_command_reports_a_failure_with_a_curl_that_repeats_it_and_no_key(host):
@@ -191,3 +246,9 @@ def test_passing_overload_a_missing_tool_parser_and_loose_counts_fail_nothing(ho
     findings = check(host(app))
     assert having("pass", findings) == {name for name in FAULTS if not name.startswith("call")}
     assert not having("fail", findings)
+
+
+def test_lastword_refuses_a_prompt_beyond_its_context_in_words_that_the_probe_knows():
+    with serving(scripted("OK", context=4096)) as server:
+        results = check(server.url).results
+    assert [r.status for r in results if r.probe == "prompt-not-shortened"] == ["pass"] * 4

@@ -14,7 +14,10 @@ from aiohttp import web
 SENTENCE = "The quiet harbour keeps seven yellow boats, and every morning they sail north."
 THOUGHT = "Well the river must be the Nile so we follow it north " * 4
 ANSWER = '{"town": "Kristiansand", "country": "Norway"}'
+ESCAPED_TOWN = r"\u0141\u00f3d\u017a"
 OPENING = ["<call>", "name", "=", "get_weather", ";"]
+CONTEXT = 4096
+"""The context of a server with a fault that shortens prompts. Otherwise any prompt fits."""
 
 
 def tokens(text):
@@ -25,6 +28,10 @@ def tokens(text):
         for piece in pieces
         for part in ([piece] if piece.isascii() else (piece[:2], piece[2:]))
     ]
+
+
+def message_lengths(body):
+    return [len(tokens(message["content"])) for message in body["messages"]]
 
 
 @dataclass
@@ -52,24 +59,60 @@ class Faulty:
         return web.json_response({"data": [{"id": "faulty"}]})
 
     def _script(self, body):
-        fault, prompt = self.fault, body["messages"][0]["content"]
+        fault, prompt = self.fault, body["messages"][-1]["content"]
         schema = "response_format" in body and fault != "ignores schemas"
         if body.get("tools"):
             return "arguments", [*map(str.encode, OPENING), *tokens(ANSWER), b"</call>"]
         thinks = body.get("chat_template_kwargs", {}).get("enable_thinking")
         if thinks and not (schema and fault == "binds reasoning to the schema"):
             return "reasoning_content", tokens(THOUGHT)
+        if prompt.startswith("Repeat this JSON"):
+            return "content", tokens(self._copy(prompt[prompt.index("{") :], schema))
         if schema:
             return "content", tokens(ANSWER)
         text = "🦜 🦩 🪼" if "🦜" in prompt else SENTENCE
         if fault == "varies":
             text = f"Number {next(self._serial)} says {text}"
-        if fault == "changes with the limit" and body["max_tokens"] < 12:
+        if fault == "changes with the limit" and self._limit(body) < 12:
             text = f"So {text}"
         return "content", tokens(text)
 
+    def _copy(self, text, constrained):
+        corrupted = text.replace(ESCAPED_TOWN, r"\u0014\u0003d\u0017")
+        match self.fault:
+            case "escapes only control characters" if constrained:
+                return corrupted
+            case "allows no exponent under a bound" if constrained:
+                return text.replace("3e-5", "3.0")
+            case "has a model that copies badly":
+                return corrupted.replace("3e-5", "3.0")
+            case "has a model that a schema distracts" if constrained:
+                return text.replace(ESCAPED_TOWN, "Lodz").replace("3e-5", "0.0003")
+            case "has a model that respells values":
+                return text.replace(ESCAPED_TOWN, "Łódź").replace("3e-5", "0.00003")
+        return text
+
+    def _limit(self, body):
+        if "max_tokens" in body:
+            return body["max_tokens"]
+        if self.fault == "ignores max_completion_tokens":
+            return CONTEXT
+        return body["max_completion_tokens"]
+
+    def _prompt_tokens(self, body):
+        lengths = message_lengths(body)
+        match self.fault:
+            case "cuts a long prompt":
+                return min(sum(lengths), CONTEXT)
+            case "drops older messages":
+                while len(lengths) > 1 and sum(lengths) > CONTEXT:
+                    del lengths[0]
+            case "counts every prompt alike":
+                return 9
+        return sum(lengths)
+
     def _generate(self, body, index):
-        fault, limit, stream = self.fault, body["max_tokens"], body.get("stream")
+        fault, limit, stream = self.fault, self._limit(body), body.get("stream")
         kind, script = self._script(body)
         limit += (fault == "overruns the limit") * 2
         cut = len(script) + (fault == "checks the limit before the end token") >= limit
@@ -165,8 +208,9 @@ class Faulty:
         self.requests.append((request.headers, body))
         choices = [self._generate(body, index) for index in range(body.get("n", 1))]
         count = sum(made.count for made in choices)
-        total = count + 9 + (self.fault == "adds up wrongly")
-        usage = {"prompt_tokens": 9, "completion_tokens": count, "total_tokens": total}
+        prompt_tokens = self._prompt_tokens(body)
+        total = count + prompt_tokens + (self.fault == "adds up wrongly")
+        usage = {"prompt_tokens": prompt_tokens, "completion_tokens": count, "total_tokens": total}
         if not body.get("stream"):
             listed = [
                 {"index": i, "message": _delta(made.kind, "".join(made.pieces), True)} | _end(made)

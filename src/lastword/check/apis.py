@@ -6,9 +6,10 @@ The gateway's readers cannot be used here, because they repair the faults that a
 import json
 from abc import ABC, abstractmethod
 from enum import Enum, auto
+from itertools import cycle
 from typing import Any
 
-from lastword.check.replies import SCHEMA, TOOL, Choice, Finish, ProbeRequest, Reply
+from lastword.check.replies import TOOL, TOOL_SCHEMA, Choice, Finish, ProbeRequest, Reply, Schema
 from lastword.core.events import Json
 
 DONE = "[DONE]"
@@ -26,6 +27,8 @@ class Feature(Enum):
     """Several choices for one request, with `n`."""
     CHAT = auto()
     """A chat template, and with it schemas, tools and reasoning."""
+    MAX_COMPLETION_TOKENS = auto()
+    """A second name for the token limit, which has replaced `max_tokens`."""
 
 
 class Api(ABC):
@@ -104,7 +107,9 @@ class Completions(Api):
 class Chat(Completions):
     name = "chat"
     path = "/chat/completions"
-    features = frozenset({Feature.STOPS, Feature.CHOICES, Feature.CHAT})
+    features = frozenset(
+        {Feature.STOPS, Feature.CHOICES, Feature.CHAT, Feature.MAX_COMPLETION_TOKENS}
+    )
     limit_fields = ("max_tokens", "max_completion_tokens")
     reasoning_on = (_TEMPLATE_REASONING_ON, {"reasoning_effort": "low"})
     reasoning_off = (_TEMPLATE_REASONING_OFF, {"reasoning_effort": "none"})
@@ -113,10 +118,10 @@ class Chat(Completions):
         body = self._options(request)
         body["messages"] = _messages(request)
         if request.schema:
-            schema = {"name": "place", "schema": SCHEMA, "strict": True}
+            schema = _named_schema(request.schema)
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
         if request.tool_choice:
-            body["tools"] = [{"type": "function", "function": TOOL | {"parameters": SCHEMA}}]
+            body["tools"] = [{"type": "function", "function": TOOL | {"parameters": TOOL_SCHEMA}}]
             body["tool_choice"] = request.tool_choice
         return body
 
@@ -143,9 +148,10 @@ class Messages(Api):
         if request.stop:
             body["stop_sequences"] = list(request.stop)
         if request.schema:
-            body["output_config"] = {"format": {"type": "json_schema", "schema": SCHEMA}}
+            schema = request.schema.value
+            body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
         if request.tool_choice:
-            body["tools"] = [TOOL | {"input_schema": SCHEMA}]
+            body["tools"] = [TOOL | {"input_schema": TOOL_SCHEMA}]
             body["tool_choice"] = {"type": "auto" if request.tool_choice == "auto" else "any"}
         return body
 
@@ -195,12 +201,12 @@ class Responses(Api):
     reasoning_off = ({"reasoning": {"effort": "none"}}, _TEMPLATE_REASONING_OFF)
 
     def body(self, request: ProbeRequest) -> Json:
-        body: Json = {"input": request.prompt, "store": False}
+        prompt = _messages(request) if request.history else request.prompt
+        body: Json = {"input": prompt, "store": False}
         if request.schema:
-            schema = {"type": "json_schema", "name": "place", "schema": SCHEMA, "strict": True}
-            body["text"] = {"format": schema}
+            body["text"] = {"format": {"type": "json_schema"} | _named_schema(request.schema)}
         if request.tool_choice:
-            body["tools"] = [{"type": "function", "parameters": SCHEMA} | TOOL]
+            body["tools"] = [{"type": "function", "parameters": TOOL_SCHEMA} | TOOL]
             body["tool_choice"] = request.tool_choice
         return body
 
@@ -250,7 +256,12 @@ class Responses(Api):
 
 
 def _messages(request: ProbeRequest) -> list[Json]:
-    return [{"role": "user", "content": request.prompt}]
+    turns = zip(cycle(("user", "assistant")), (*request.history, request.prompt))
+    return [{"role": role, "content": text} for role, text in turns]
+
+
+def _named_schema(schema: Schema) -> Json:
+    return {"name": schema.name.lower(), "schema": schema.value, "strict": True}
 
 
 APIS = {api.name: api for api in (Chat(), Completions(), Messages(), Responses())}

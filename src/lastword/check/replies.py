@@ -1,19 +1,30 @@
 """What a probe sends and what it gets back, in terms that are the same for every API."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum, StrEnum
 from typing import Literal, NamedTuple
 
 from lastword.core.events import Json
 
-SCHEMA: Json = {
-    "type": "object",
-    "properties": {"town": {"type": "string"}, "country": {"type": "string"}},
-    "required": ["town", "country"],
-    "additionalProperties": False,
-}
-"""The schema of a structured answer, and also of the tool's arguments."""
+
+def _object_schema(**properties: Json) -> Json:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+class Schema(Enum):
+    """The JSON schemas that an answer can be asked to follow."""
+
+    PLACE = _object_schema(town={"type": "string"}, country={"type": "string"})
+    RATE = _object_schema(rate={"type": "number", "minimum": 0, "maximum": 10})
+
+
 TOOL = {"name": "get_weather", "description": "The weather in a town."}
+TOOL_SCHEMA = Schema.PLACE.value
 
 
 class Finish(StrEnum):
@@ -33,11 +44,14 @@ class ProbeRequest(NamedTuple):
     stream: bool = False
     stop: tuple[str, ...] = ()
     n: int = 1
-    schema: bool = False
-    """Whether the answer must follow `SCHEMA`."""
+    schema: Schema | None = None
     tool_choice: Literal["auto", "required"] | None = None
     """`TOOL` is offered only when this is set."""
     reasoning: bool = False
+    history: tuple[str, ...] = ()
+    """The messages before the prompt: the user's and the assistant's in turn."""
+    limit_field: str | None = None
+    """The name to send the limit under, in place of the first one that the server accepted."""
 
 
 @dataclass

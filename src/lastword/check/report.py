@@ -16,6 +16,7 @@ from lastword.check.probes.probe import Rule
 
 _STYLES = {Status.PASS: "green", Status.FAIL: "bold red", Status.SKIPPED: "dim"}
 _TITLES = {Rule.CONTRACT: "The API's own contract", Rule.STRICT: "lastword's stricter rules"}
+_MAX_CURL_CHARACTERS = 2000
 
 
 def check_and_report(settings: Settings, *, as_json: bool) -> bool:
@@ -81,7 +82,10 @@ def _print_failure(console: Console, result: Result) -> None:
     _print(console, f"  {result.reason}")
     _print(console, f"  expected: {result.expected}")
     _print(console, f"  actual:   {result.actual}")
-    _print(console, f"  {result.curl}", "dim")
+    if len(result.curl or "") > _MAX_CURL_CHARACTERS:
+        _print(console, "  The curl command is too long to show here. --json has it.", "dim")
+    else:
+        _print(console, f"  {result.curl}", "dim")
 
 
 def _print(console: Console, text: str, style: str = "") -> None:

@@ -137,7 +137,8 @@ class Subject:
         )
 
     def _body(self, request: ProbeRequest) -> Json:
-        body = {"model": self._model, **self.api.body(request), self._limit_field: request.limit}
+        limit_field = request.limit_field or self._limit_field
+        body = {"model": self._model, **self.api.body(request), limit_field: request.limit}
         if self._greedy:
             body["temperature"] = 0
         if request.stream:

@@ -3,7 +3,16 @@
 A probe must work with any model, so it derives what it expects from the server's own replies.
 """
 
-from lastword.check.probes import calls, characters, limits, reasoning, schemas, stops, streams
+from lastword.check.probes import (
+    calls,
+    characters,
+    limits,
+    prompts,
+    reasoning,
+    schemas,
+    stops,
+    streams,
+)
 
 PROBES = [
     *limits.PROBES,
@@ -13,4 +22,6 @@ PROBES = [
     *reasoning.PROBES,
     *schemas.PROBES,
     *calls.PROBES,
+    # This comes last, since a slow server may stay busy with a long prompt that has timed out.
+    *prompts.PROBES,
 ]

@@ -1,5 +1,6 @@
 """The token limit, and the token counts."""
 
+from lastword.check.apis import Feature
 from lastword.check.probes.probe import Probes, Rule
 from lastword.check.probes.steps import completion_tokens, halfway_limit, require_finish
 from lastword.check.replies import Finish, Reply
@@ -32,6 +33,19 @@ async def limit_respected(subject: Subject) -> None:
     """No more tokens come than the limit"""
     cut, limit = await _cut_halfway(subject)
     count = completion_tokens(cut)
+    require(count <= limit, "the count of tokens", f"at most {limit}", count)
+
+
+@PROBES.add(Rule.CONTRACT, Feature.MAX_COMPLETION_TOKENS)
+async def limit_newer_name(subject: Subject) -> None:
+    """`max_completion_tokens` is a limit too"""
+    baseline = await subject.ask()
+    # A server that ignores the field has no limit at all, so only the model's own end would keep
+    # the reply within the budget.
+    if completion_tokens(baseline) >= subject.limit:
+        raise Skip("the model did not end by itself")
+    limit = halfway_limit(baseline)
+    count = completion_tokens(await subject.ask(limit=limit, limit_field="max_completion_tokens"))
     require(count <= limit, "the count of tokens", f"at most {limit}", count)
 
 

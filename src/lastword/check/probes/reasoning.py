@@ -3,7 +3,7 @@
 from lastword.check.apis import Feature
 from lastword.check.probes.probe import Probes, Rule
 from lastword.check.probes.steps import WORD, find_stop, is_blank_or_json, require_finish
-from lastword.check.replies import Choice, Finish
+from lastword.check.replies import Choice, Finish, Schema
 from lastword.check.subject import Subject
 from lastword.check.verdicts import Mismatch, Skip, require, require_same
 
@@ -51,6 +51,6 @@ async def reasoning_not_stopped(subject: Subject) -> None:
 async def reasoning_not_bound(subject: Subject) -> None:
     """A schema leaves the model free to reason first"""
     await _reasoned(subject)
-    reasoning = (await subject.ask_again(schema=True)).choice().reasoning
+    reasoning = (await subject.ask_again(schema=Schema.PLACE)).choice().reasoning
     if is_blank_or_json(reasoning):
         raise Mismatch("the reasoning", "free text", reasoning)
