@@ -105,9 +105,9 @@ def _build(name: str, settings: DetectorSettings) -> Detector:
         case WordsSettings():
             return make(scanner=partial(WordScanner, WordList(settings.words)))
         case PiiSettings():
-            return make(scanner=partial(PatternScanner, builtin.pii(settings.entities)))
+            return make(scanner=partial(builtin.RuleScanner, builtin.pii_rules(settings.entities)))
         case SecretsSettings():
-            return make(scanner=partial(PatternScanner, builtin.SECRETS))
+            return make(scanner=partial(builtin.RuleScanner, builtin.SECRET_RULES))
         case RegexSettings():
             return _regex(
                 make, settings, OperatorPattern(settings.pattern, f"detectors.{name}.pattern")
