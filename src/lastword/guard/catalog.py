@@ -115,9 +115,9 @@ def _build(name: str, settings: DetectorSettings) -> Detector:
             scanner = partial(WordScanner, WordList(settings.words, f"detectors.{name}.words"))
             return make(scanner=scanner, reads_literally=True, folds_accents=True)
         case PiiSettings():
-            return make(scanner=partial(PatternScanner, builtin.pii(settings.entities)))
+            return make(scanner=partial(builtin.RuleScanner, builtin.pii_rules(settings.entities)))
         case SecretsSettings():
-            return make(scanner=partial(PatternScanner, builtin.SECRETS))
+            return make(scanner=partial(builtin.RuleScanner, builtin.SECRET_RULES))
         case RegexSettings():
             check_reach(settings, f"detectors.{name}")
             return _regex(
