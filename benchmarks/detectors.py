@@ -19,6 +19,9 @@ from pathlib import Path
 
 from lastword.core.events import Detection
 from lastword.guard.catalog import Catalog
+from lastword.guard.checked_text import CheckedText
+from lastword.guard.checks import Checks
+from lastword.guard.detector import Context
 
 TYPES = {
     "EMAIL_ADDRESS": "emails",
@@ -34,8 +37,12 @@ CATALOG = Catalog({})
 
 
 def flags(detector_id: str, text: str) -> list[Detection]:
-    scanner = CATALOG.detectors[detector_id].scanner()
-    return scanner.push(text) + scanner.close(cut=False)
+    """As a guard finds them: in the decoded text, with offsets into the text as it is written."""
+    checks = Checks([(CATALOG.detectors[detector_id], Context())])
+    checked = CheckedText(checks.all)
+    checked.push(text)
+    checked.close(cut=False)
+    return [flag.detection for flag in checked.take_all()]
 
 
 def report_recall(path: Path) -> None:

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lastword import LastwordError
 from lastword.guard.catalog import Catalog
 from lastword.guard.chunkers import Sentences
 from tests.support.turns import CUTS, cut
@@ -104,3 +105,22 @@ def test_chunks_join_back_and_do_not_depend_on_the_cutting(text, points):
     whole = chunks([text], 16)
     assert "".join(whole) == text and all(0 < len(chunk) <= 16 for chunk in whole)
     assert chunks(cut(text, points), 16) == chunks(text, 16) == whole
+
+
+@pytest.mark.parametrize(
+    ("table", "named"),
+    [
+        ({"kind": "pii", "threshold": 80}, "threshold"),
+        ({"kind": "words", "words": ["mango", "\u200b"]}, "words"),
+        ({"kind": "regex", "pattern": "^"}, "pattern"),
+        ({"kind": "regex", "pattern": r"K-\p{Nd}{8}", "max_match": 4}, "max_match"),
+        ({"kind": "regex", "pattern": "a", "max_match": 4, "chunker": "sentence"}, "chunker"),
+        (
+            {"kind": "regex", "pattern": "a{40}", "chunker": "sentence", "max_chunk": 32},
+            "max_chunk",
+        ),
+    ],
+)
+def test_a_setting_that_would_weaken_a_detector_is_refused(table, named):
+    with pytest.raises(LastwordError, match=named):
+        Catalog({"own": table})

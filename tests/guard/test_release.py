@@ -73,9 +73,7 @@ def guarded(events, actions, rng):
 
     base = Detector(id="", action="report", threshold=0.5, chunker="sentence")
     BASE.detectors["sentence"] = replace(base, id="sentence", judge=slow("kiwi( m)?"))
-    BASE.detectors["short"] = replace(
-        base, id="short", judge=slow("plum"), max_chunk=24
-    )
+    BASE.detectors["short"] = replace(base, id="short", judge=slow("plum"), max_chunk=24)
     BASE.detectors["whole"] = replace(base, id="whole", judge=slow("lime"), chunker="whole")
     asked = {name: {"action": action} for name, action in actions.items()}
     request = with_detectors(chat.read({"messages": HI, "detectors": {"output": asked}}))

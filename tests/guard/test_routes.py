@@ -153,6 +153,7 @@ def test_a_policy_cannot_be_removed_or_weakened(gateway, detector):
         {"outputs": {}},
         {"input": {"nope": {}}},
         {"input": {"pii": {"threshold": "x"}}},
+        {"input": {"pii": {"threshold": 80}}},
         {"input": {"pii": {"a": 1}}},
         ["pii"],
     ],

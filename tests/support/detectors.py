@@ -26,7 +26,8 @@ def spans(text, pattern="mango"):
 class DetectorServer:
     """Flags `mango`. `fault` changes each reply, and `delay` slows it."""
 
-    def __init__(self, fault=None, delay=0, tls=None):
+    def __init__(self, fault=None, delay=0, tls=None, pattern="mango"):
+        self.pattern = pattern
         self.fault, self.delay, self.tls = fault, delay, tls
         self.requests = []
 
@@ -45,7 +46,7 @@ class DetectorServer:
         self.requests.append((request.path, request.headers, body))
         await asyncio.sleep(self.delay)
         if "contents" in body:
-            reply = list(map(spans, body["contents"]))
+            reply = [spans(text, self.pattern) for text in body["contents"]]
         else:
             reply = [{"detection": "risky", "detection_type": "risk", "score": 0.9}] * (
                 "mango" in str(body)

@@ -9,7 +9,7 @@ from lastword.core.errors import LastwordError, RequestError
 from lastword.core.events import Json
 from lastword.guard import builtin
 from lastword.guard.detector import Detector
-from lastword.guard.patterns import Family, OperatorPattern, PatternScanner, WholeScanner
+from lastword.guard.patterns import BoundedScanner, OperatorPattern, WholeScanner
 from lastword.guard.regex_reach import check_reach
 from lastword.guard.remote import Remote
 from lastword.guard.settings import (
@@ -146,5 +146,4 @@ def _regex(
         return make(judge=pattern.judge, chunker=settings.chunker, max_chunk=settings.max_chunk)
     if not (longest := settings.max_match):
         return make(scanner=partial(WholeScanner, pattern), chunker="whole")
-    family = Family("regex", [pattern], lambda text: len(text) - longest)
-    return make(scanner=partial(PatternScanner, family))
+    return make(scanner=partial(BoundedScanner, pattern, longest))
