@@ -208,7 +208,7 @@ def test_the_prompt_says_whether_reasoning_is_open(name, fields, may_reason, sta
     rendered = from_corpus(name).render(
         chat.read({"messages": user("a </think><think>"), **fields})
     )
-    assert (rendered.reasoning is not None, rendered.starts_open) == (may_reason, starts_open)
+    assert (rendered.may_reason, rendered.starts_open) == (may_reason, starts_open)
 
 
 @pytest.mark.parametrize(

@@ -65,8 +65,12 @@ def test_a_request_cannot_choose_a_url_a_file_a_model_or_a_template(saying, upst
         {"messages": user([{"type": "image_url", "image_url": {"url": watched.url}}])},
         {"detectors": {"input": {"own": {"kind": "remote", "url": watched.url}}}},
         {"structured_outputs": {"grammar": f"%import {file}\nstart: x"}},
-        *({"structured_outputs": {"json": {"$ref": ref}}} for ref in (watched.url, file.as_uri())),
     ]
+    for ref in (watched.url, file.as_uri()):
+        strict = {"name": "s", "schema": {"$ref": ref}, "strict": True}
+        refused.append({"response_format": {"type": "json_schema", "json_schema": strict}})
+        _, body = server.call(CHAT, {"messages": HI, "structured_outputs": {"json": {"$ref": ref}}})
+        assert body["choices"][0]["ending"]["unenforced"] and "from the file" not in str(body)
     for fields in refused:
         code, body = server.call(CHAT, {"messages": HI} | fields)
         assert code in (400, 404) and "from the file" not in str(body), fields
