@@ -20,6 +20,7 @@ with atheris.instrument_imports(include=["lastword"]):
     from lastword.protocols import chat, messages, responses
     from lastword.settings import UpstreamSettings
     from lastword.upstream.client import Upstream
+    from lastword.upstream.servers import OTHER
 
 from tests.support import turns
 from tests.support import upstreams as up
@@ -43,10 +44,12 @@ def in_pieces(data, size):
 
 def stream(choice, size, data):
     def read(pieces):
-        reading, events = UPSTREAMS[choice % len(UPSTREAMS)].reading(REQUEST), []
+        reading, events = UPSTREAMS[choice % len(UPSTREAMS)].setup.reader(REQUEST, OTHER), []
         for piece in (*pieces, b""):
             events += [] if reading.done else reading.feed(piece)
+        events += reading.give_up()
         (end,) = (event for event in events if isinstance(event, End))
+        assert not end.error or end.error.message != "internal error"
         (fold := Fold(1)).add(events)
         fold.error = None
         result = fold.result()

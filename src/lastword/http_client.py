@@ -1,20 +1,44 @@
 """The HTTP client for upstreams and remote detectors."""
 
 import asyncio
+import ipaddress
+import math
 import ssl
+import time
 from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any
 from weakref import WeakSet
 
 import aiohttp
+from aiohttp.connector import Connection
+from yarl import URL
 
 from lastword.core.errors import LastwordError
 from lastword.settings import Tls
 
 _HEALTH_SECONDS = 5
+_ROUND_TRIP_SECONDS = 0.5
+"""A connection that closes later than this was open when the request arrived."""
+_was_reused = ContextVar("was_reused", default=False)
 
 
 class Closed(aiohttp.ClientError):
     """This side ended the exchange, as it shut down."""
+
+
+class _Connector(aiohttp.TCPConnector):
+    """Tells the task that asks for a connection whether it has carried a request before."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._used: WeakSet[object] = WeakSet()
+
+    async def connect(self, *arguments: Any, **options: Any) -> Connection:
+        connection = await super().connect(*arguments, **options)
+        _was_reused.set(connection.protocol in self._used)
+        self._used.add(connection.protocol)
+        return connection
 
 
 class Client:
@@ -29,40 +53,45 @@ class Client:
         self._responses: WeakSet[aiohttp.ClientResponse] = WeakSet()
 
     async def send(
-        self, url: str, headers: Mapping[str, str], data: bytes | None
-    ) -> aiohttp.ClientResponse:
-        """A POST, or a GET if there is no data."""
-        if self._session is None:
-            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4, ssl=self._tls)
-            jar = aiohttp.DummyCookieJar()
-            self._session = aiohttp.ClientSession(
-                connector=connector, timeout=self._timeout, cookie_jar=jar
-            )
-        try:
-            return await self._send(self._session, url, headers, data)
-        except aiohttp.ServerDisconnectedError:  # It had closed an idle connection.
-            return await self._send(self._session, url, headers, data)
-
-    async def _send(
         self,
-        session: aiohttp.ClientSession,
-        url: str,
+        url: str | URL,
         headers: Mapping[str, str],
         data: bytes | None,
+        proxy: str | None = None,
     ) -> aiohttp.ClientResponse:
-        if session.closed:
-            raise Closed
-        send = session.post if data else session.get
-        response = await send(url, data=data, headers=headers, allow_redirects=False)
-        self._responses.add(response)
-        return response
+        """A POST, or a GET if there is no data.
+
+        It is sent again only if it went out on an idle connection that the server was just closing.
+        """
+        session = self._session = self._session or self._new_session()
+        method, began = "POST" if data else "GET", time.monotonic()
+        while True:
+            if session.closed:
+                raise Closed
+            _was_reused.set(False)
+            try:
+                response = await session.request(
+                    method, url, data=data, headers=headers, proxy=proxy, allow_redirects=False
+                )
+            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+                if not (_was_reused.get() and time.monotonic() - began < _ROUND_TRIP_SECONDS):
+                    raise
+                began = -math.inf  # Once is enough.
+            else:
+                self._responses.add(response)
+                return response
 
     async def health_status(self, root: str) -> int | None:
-        """The status of a server's `/health`, or None if it cannot be reached."""
-        url = f"{root.rstrip('/')}/health"
+        return await self.status(f"{root.rstrip('/')}/health")
+
+    async def status(self, url: str | URL, proxy: str | None = None) -> int | None:
+        """That of a GET, or None if the server cannot be reached."""
         try:
-            async with asyncio.timeout(_HEALTH_SECONDS), await self.send(url, {}, None) as response:
-                return response.status
+            async with (
+                asyncio.timeout(_HEALTH_SECONDS),
+                await self.send(url, {}, None, proxy) as got,
+            ):
+                return got.status
         except (aiohttp.ClientError, TimeoutError):
             return None
 
@@ -71,6 +100,24 @@ class Client:
             response.content.set_exception(Closed())
         if self._session:
             await self._session.close()
+
+    def _new_session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=_Connector(limit=0, keepalive_timeout=4, ssl=self._tls),
+            timeout=self._timeout,
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+
+def address_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address("127.0.0.1" if host.lower() == "localhost" else host)
+    except ValueError:
+        return None
+
+
+def is_loopback(host: str) -> bool:
+    return (address := address_of(host)) is not None and address.is_loopback
 
 
 async def read_at_most(response: aiohttp.ClientResponse, limit: int) -> bytes:

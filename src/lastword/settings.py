@@ -61,6 +61,9 @@ class EngineSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 Seconds = Annotated[float, Meta(gt=0)]
 Url = Annotated[str, shaped(r"^https?://[^/\s]+\S*$", "a URL that starts with http:// or https://")]
 
+HeaderName = Annotated[str, shaped(r"^[A-Za-z0-9_.-]+\Z", "a header's name")]
+HeaderValue = Annotated[str, shaped(r"^[^\x00-\x1f\x7f]*\Z", "text on one line")]
+
 
 class Tls(Struct, frozen=True, forbid_unknown_fields=True):
     """For connections that we make. Without it, the system's roots are trusted."""
@@ -82,13 +85,21 @@ class UpstreamSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     upstream: Url | Annotated[list[Url], Meta(min_length=1)]
     """A base URL that ends in /v1, or one for each replica."""
     protocol: Literal["chat", "messages"] = "chat"
+    server: str | None = None
+    """Its kind. By default, that is found out."""
     model: str | None = None
     """The upstream's name for the model, if it is not ours."""
     api_key_env: str | None = None
+    headers: dict[HeaderName, HeaderValue] = {}
+    headers_env: dict[HeaderName, str] = {}
+    """Headers whose values are in these variables."""
     tls: Tls | None = None
     health_url: Url | None = None
     """Where `/health` is, if not at the base URL's root."""
     detectors: Policy = Policy()
+    fallback: tuple[str, ...] = ()
+    resume: bool = True
+    """Let another replica go on with a reply whose own has died."""
     format: str | None = None
     """Only for an upstream that leaves markers in its text."""
     reasoning_starts_open: bool = False
@@ -104,6 +115,13 @@ class UpstreamSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     @property
     def urls(self) -> list[str]:
         return [self.upstream] if isinstance(self.upstream, str) else self.upstream
+
+    def extra_headers(self) -> dict[str, str]:
+        hidden = {
+            name: secret(variable, f"headers_env.{name}") or ""
+            for name, variable in self.headers_env.items()
+        }
+        return {name.lower(): value for name, value in (self.headers | hidden).items()}
 
 
 def secret(variable: str | None, key: str) -> str | None:

@@ -78,6 +78,8 @@ class Scripted:
     def __init__(self, reply):
         self.reply = reply
         self.requests = []
+        self.routes = {}
+        """Other paths, each with its JSON, or a function from the request's body to a response."""
         self.open = self.written = 0
 
     @asynccontextmanager
@@ -92,17 +94,28 @@ class Scripted:
     def body(self):
         return self.requests[-1][1]
 
+    def pose_as(self, owner, **card):
+        self.routes["/v1/models"] = {"data": [{"id": "model", "owned_by": owner, **card}]}
+        return self
+
     async def _answer(self, request):
+        self.query = request.query_string
+        if route := self.routes.get(request.path):
+            answer = route(await request.json()) if callable(route) else route
+            return web.json_response(answer) if isinstance(answer, dict) else answer
+        if request.method == "GET" and not request.path.endswith("/health"):
+            return web.Response(status=404)
         self.requests.append(
             (request.headers, await request.json() if request.body_exists else None)
         )
-        if callable(self.reply):
-            return self.reply()
+        reply = self.reply() if callable(self.reply) else self.reply
+        if not isinstance(reply, list):
+            return reply
         self.open += 1
         try:
             response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
             await response.prepare(request)
-            for item in self.reply:
+            for item in reply:
                 if item is self.BREAK:
                     request.transport.abort()
                     break

@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from lastword.server import exchange
-from lastword.upstream import client
+from lastword.upstream import attempt
 from tests.support import upstreams as up
 from tests.support.commands import served
 from tests.support.serving import HI, eventually, reasoning_of, serving, user
@@ -176,7 +176,7 @@ def test_a_stream_that_closes_breaks_or_stalls_gives_its_text_and_then_an_error(
 
 
 def test_a_finished_stream_that_never_closes_is_not_waited_for(gateway, monkeypatch):
-    monkeypatch.setattr(client, "USAGE_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(attempt, "USAGE_WAIT_SECONDS", 0.05)
     ending = gateway([delta("a", finish="stop"), 30]).choice().ending
     assert ending == {"cause": "end_of_turn", "usage_estimated": True}
 

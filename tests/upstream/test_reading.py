@@ -11,6 +11,7 @@ from lastword.protocols import chat
 from lastword.server.limits import Limits
 from lastword.settings import UpstreamSettings
 from lastword.upstream.client import Upstream
+from lastword.upstream.servers import SERVERS
 from tests.support import upstreams as up
 from tests.support.serving import HI, tool
 from tests.support.upstreams import DONE, call, delta, sse, usage
@@ -29,11 +30,14 @@ def read(data, settings=None, limits=None, **fields):
         (limits or Limits()).upstream_event_bytes,
     )
 
+    server = SERVERS[backend.setup.settings.server or "other"]
+
     def result(pieces):
-        reading, fold = backend.reading(request), Fold(request.choices)
+        reading, fold = backend.setup.reader(request, server), Fold(request.choices)
         for piece in (*filter(None, pieces), b""):
             if not reading.done:
                 fold.add(reading.feed(piece))
+        fold.add(reading.give_up())
         try:
             return fold.result()
         except RequestError as error:
@@ -73,6 +77,8 @@ FRAMINGS = {
     "comments, ids and empty data": AB.replace(
         b"\n\n", b"\n\n: ping\n\nid: 1\nretry: 5\ndata:\n\nevent: message\n"
     ),
+    "pings": AB.replace(b"\n\n", b"\n\nevent: ping\ndata: ping\n\nevent: status\ndata: ok\n\n"),
+    "a finish on each piece of reasoning": sse(*[delta(reasoning="r", finish="stop")] * 2) + AB,
     "data over several lines": AB.replace(b'"choices": ', b'\ndata: "choices":\ndata: '),
     "no DONE and no last newline": AB.removesuffix(b"\n\n" + DONE),
     "junk after DONE": AB + b"data: junk\n\n",
@@ -89,7 +95,7 @@ FRAMINGS = {
     )
     + END,
     "text in the finish, and two finishes": sse(
-        delta("aé🌵", finish="eos_token"), delta("x", finish="length"), usage()
+        delta("aé🌵", finish="eos_token"), delta(finish="stop"), usage()
     ),
 }
 
@@ -136,6 +142,27 @@ CALLINGS = {
         call('{"n":', "g", index=1),
         call("1}", index=0),
         call("2}", index=1),
+    ],
+    "a call repeated at another index": [
+        call(F[1], "f", index=0, id="a"),
+        call('{"n": ', "f", index=1, id="a"),
+        call("1}", index=1),
+        call(G[1], "g", index=2, id="b"),
+    ],
+    "a call repeated at its own index": [
+        *[call(F[1], "f", index=0, id="a")] * 2,
+        *[call(G[1], "g", index=1, id="b")] * 2,
+    ],
+    "a finish after each call": [
+        call(F[1], "f", index=0, id="a"),
+        delta(finish="tool_calls"),
+        call(G[1], "g", index=1, id="b"),
+    ],
+    "empty arguments before and after the real ones": [
+        call("{}", "f", index=0, id="a"),
+        call(F[1], index=0),
+        call("{}" + G[1], "g", index=1, id="b"),
+        call("{}", index=1),
     ],
     "names first": [
         call("", "f", index=0),
@@ -196,6 +223,12 @@ def test_odd_calls():
         (sse({"choices": [3]}), "wrong shape"),
         (sse(delta("a", index=1)) + END, "not asked for"),
         (sse(call('{"n":', "f")) + CALLED, "malformed tool call"),
+        (sse(delta(reasoning="r", finish="stop")), "without a finish reason"),
+        (sse(delta("a", finish="stop"), delta("b")), "without a finish reason"),
+        (sse(call(F[1], "f")), "without a finish reason"),
+        (sse(call('{"n":', "f"), DONE), "without a finish reason"),
+        (sse(call(F[1], "f"), delta(finish="stop"), call("", "g")), "without a finish reason"),
+        (sse(delta("a", finish="stop", choice={"ending": {"cause": "error"}})), "with an error"),
         (sse(call("{}")) + CALLED, "malformed tool call"),
     ],
 )
@@ -215,6 +248,15 @@ def test_an_oversized_event_is_refused():
         (delta(finish="stop"), 512, {}, "max_tokens"),
         (delta(finish="tool_calls"), 512, {}, "max_tokens"),
         (delta(finish="stop"), 511, {}, "end_of_turn"),
+        (delta(finish="stop"), 600, {}, "end_of_turn"),
+        (delta(finish="stop"), 512, {"server": "llama-server"}, "end_of_turn"),
+        (delta(finish="stop"), 512, {"server": "ollama"}, "end_of_turn"),
+        (
+            delta(finish="tool_calls", tool_calls=[{"function": {"name": "f"}}]),
+            512,
+            {"server": "ollama"},
+            "max_tokens",
+        ),
         (delta(finish="stop"), 512, {"trust_finish_reason": True}, "end_of_turn"),
         (delta(finish="stop", choice={"stop_reason": None}), 512, {}, "end_of_turn"),
         (delta(finish="stop", choice={"matched_stop": 2}), 512, {}, "end_of_turn"),
@@ -301,3 +343,48 @@ def test_a_stop_that_a_messages_upstream_names_can_be_included(include, text):
         "##",
         False,
     )
+
+
+def test_calls_without_arguments_are_told_apart_by_their_ids():
+    for arguments in ("", "{}"):
+        data = sse(*(call(arguments, "f", index=0, id=each) for each in "ab")) + CALLED
+        assert [(c.id, c.arguments) for c in read(data).tool_calls] == [("a", "{}"), ("b", "{}")]
+
+
+def test_a_whole_call_needs_no_finish_if_the_stream_is_closed_in_good_order():
+    result = read(sse(call(F[1], "f"), DONE))
+    assert (calls(result), result.ending.cause) == ([F], "end_of_turn")
+
+
+def test_a_limit_that_is_overrun_is_enforced_but_single_letters_are_not_taken_for_tokens():
+    words = [f" w{n}" for n in range(9)]
+    result = read(sse(*map(delta, words)) + END, max_tokens=5)
+    assert (result.text, result.ending.cause) == ("".join(words[:5]), "max_tokens")
+    assert result.usage.completion_tokens == 5
+    assert read(sse(*map(delta, words[:5])) + END, max_tokens=5).ending.cause == "end_of_turn"
+    assert read(sse(*map(delta, "Hello there")) + END, max_tokens=3).text == "Hello there"
+    assert read(sse(delta("ab")) + END, {"server": "ollama"}, max_tokens=0).text == ""
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"), [("abcdeXfg", "abcdeXfg"), ("abcdefghiXj", "abcdefghi")]
+)
+def test_min_tokens_does_not_depend_on_the_deltas(text, answer):
+    for pieces in ([text], [text[:4], text[4:]], text):
+        assert read(sse(*map(delta, pieces)) + END, stop="X", min_tokens=2).text == answer
+
+
+def test_reasoning_that_is_counted_apart_is_added():
+    details = {"completion_tokens_details": {"reasoning_tokens": 100}}
+    counts = read(sse(delta("a", finish="stop"), usage(12, 20, total_tokens=132, **details))).usage
+    assert (counts.total_tokens, counts.completion_tokens, counts.reasoning_tokens) == (
+        132,
+        112,
+        100,
+    )
+
+
+def test_a_fault_of_our_own_is_not_blamed_on_the_upstream(monkeypatch, caplog):
+    monkeypatch.setattr("lastword.core.turn.Turn.write", lambda *_: len(0))
+    assert read(sse(delta("a"))) == "internal error"
+    assert "error=TypeError at=" in caplog.text

@@ -46,6 +46,14 @@ class Tokenizing(Protocol):
         """`param` is the request field to name if an id is out of range."""
 
 
+class RemoteTokenizing(Protocol):
+    """The capability of a model whose server may tokenize for it. The text leaves this process."""
+
+    async def tokenize_remotely(self, request: Request) -> list[int]: ...
+
+    async def detokenize_remotely(self, request: Request, tokens: list[int]) -> str: ...
+
+
 class Generating(Protocol):
     """A model, or something that stands in front of one."""
 
@@ -67,6 +75,10 @@ class Model(ABC):
         return None
 
     @property
+    def remote_tokenizing(self) -> RemoteTokenizing | None:
+        return None
+
+    @property
     def ready(self) -> bool:
         return True
 
@@ -83,9 +95,13 @@ class Model(ABC):
     async def health(self) -> Health:
         return Health(200 if self.ready else 503)
 
-    async def passed_names(self) -> list[str]:
-        """The model names that it can pass on, if it stands for a whole server."""
-        return []
+    async def context_length(self, name: str) -> int | None:
+        """`context`, for which an upstream is asked. `name` is the caller's for the model."""
+        return self.context
+
+    async def passed_models(self) -> dict[str, int | None]:
+        """The names that it can pass on if it stands for a whole server, with their contexts."""
+        return {}
 
     def engine_load(self) -> EngineLoad | None:
         return None

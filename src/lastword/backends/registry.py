@@ -19,6 +19,7 @@ Loader: TypeAlias = Callable[[], Model]
 class Entry(NamedTuple):
     source: Model | Loader
     policy: Policy
+    fallback: tuple[str, ...] = ()
 
 
 class Lease(NamedTuple):
@@ -28,15 +29,17 @@ class Lease(NamedTuple):
     """The name that the reply carries."""
     model: Model
     policy: Policy
+    fallback: tuple[str, ...]
 
 
 class Registry:
     def __init__(self, entries: Mapping[str, Entry]) -> None:
         self.names = list(entries)
         self.policies = {name: entry.policy for name, entry in entries.items()}
+        self._fallbacks = {name: entry.fallback for name, entry in entries.items()}
         self.loaded: dict[str, Model] = {}
         self.loaders: dict[str, Loader] = {}
-        for name, (source, _) in entries.items():
+        for name, (source, *_) in entries.items():
             if isinstance(source, Model):
                 self.loaded[name] = source
             else:
@@ -61,11 +64,19 @@ class Registry:
         if entry not in self.loaded:
             raise RequestError("the server is stopping", status=503)
         reply_name = name if entry == ANY_NAME else entry
-        yield Lease(entry, reply_name, self.loaded[entry], self.policies[entry])
+        yield Lease(
+            entry, reply_name, self.loaded[entry], self.policies[entry], self._fallbacks[entry]
+        )
 
-    async def listed(self) -> list[str]:
-        passed = await self.loaded[ANY_NAME].passed_names() if ANY_NAME in self.loaded else []
-        return [name for name in dict.fromkeys([*passed, *self.names]) if name != ANY_NAME]
+    async def listed(self) -> dict[str, int | None]:
+        """Each name with its context length, where that is known."""
+
+        async def context(name: str) -> int | None:
+            return await self.loaded[name].context_length(name) if name in self.loaded else None
+
+        passed = await self.loaded[ANY_NAME].passed_models() if ANY_NAME in self.loaded else {}
+        own = [name for name in self.names if name != ANY_NAME]
+        return passed | dict(zip(own, await asyncio.gather(*map(context, own)), strict=True))
 
     async def close(self) -> None:
         for has_loaded in self._has_loaded.values():

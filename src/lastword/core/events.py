@@ -64,6 +64,8 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     upstream_reason: str | None = None
     inferred: bool = False
     usage_estimated: bool = False
+    resumed: bool = False
+    """A replica died, and another went on with the reply."""
     unchecked: tuple[str, ...] = ()
     """Detectors that failed, and that the operator has set to fail open."""
 
@@ -165,8 +167,12 @@ class Extra(_Event, frozen=True):
 
     choice: int
     protocol: str
-    place: Literal["reply", "choice", "message", "block"]
+    place: Literal["reply", "choice", "message", "block", "call"]
     fields: Json
+    call_index: int | None = None
+    """For a call that has begun. Without it, a call's fields are for the next one."""
+    is_opaque: bool = False
+    """The fields hold nothing that the model wrote in the clear, as with a signature."""
 
 
 class Detection(Struct, frozen=True, omit_defaults=True):

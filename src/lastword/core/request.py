@@ -191,6 +191,8 @@ class Delivery(Struct, frozen=True, kw_only=True):
     """The caller wants events as they happen. It cannot change what they add up to."""
     final_usage: bool = False
     running_usage: bool = False
+    as_function_call: bool = False
+    """The caller declared `functions`, which came before tools, and reads a call in that form."""
     token_ids: bool = False
     """Send each generated id, where that is possible."""
     needs_token_ids: bool = False

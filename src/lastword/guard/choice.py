@@ -100,7 +100,7 @@ class GuardedChoice:
                 self._end = event
                 for kind in list(self._open):
                     self._close(kind, cut=self._may_be_cut(event))
-            case Extra() | Token() | Logprobs() if self._checks.hides:
+            case Extra(is_opaque=False) | Token() | Logprobs() if self._checks.hides:
                 pass  # No detector has read these, and they can spell the hidden text.
             case Logprobs():
                 self._out.append(event)  # In the queue, they would split their text token by token.

@@ -64,12 +64,16 @@ class Guard:
             else source.generate(self._request, Control())
         )
 
-    async def count_tokens(self) -> int:
+    async def admit(self) -> Request | None:
+        """Checks the input alone, for a use of the model that has no reply."""
         if self._checks_input:
             await self._screen(_checks("input", self._request, self._catalog, self._policy))
-        if self.admitted is None:
+        return self.admitted
+
+    async def count_tokens(self) -> int:
+        if (admitted := await self.admit()) is None:
             return await self._unsent_tokens()
-        return await self._model.count_tokens(self.admitted)
+        return await self._model.count_tokens(admitted)
 
     async def _screened(self, source: Generating) -> Stream:
         # A request that cannot be served is refused before any detector is asked about it.

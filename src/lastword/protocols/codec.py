@@ -38,6 +38,9 @@ class Writer(Protocol):
 
     def keep_alive(self) -> bytes: ...
 
+    def name_model(self, name: str) -> None:
+        """The reply is another model's than the request's. This comes before any event."""
+
 
 @dataclass(frozen=True)
 class Codec:

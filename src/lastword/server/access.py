@@ -2,27 +2,16 @@
 
 import hashlib
 import hmac
-import ipaddress
 import re
 from collections.abc import Sequence
 
 from aiohttp import web
 
 from lastword.core.errors import RequestError
+from lastword.http_client import address_of, is_loopback
 from lastword.server import page
 
 _OPEN_PATHS = ("/health", "/ready")
-
-
-def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address("127.0.0.1" if host.lower() == "localhost" else host)
-    except ValueError:
-        return None
-
-
-def is_loopback(host: str) -> bool:
-    return (address := _address(host)) is not None and address.is_loopback
 
 
 def _digest(key: str) -> str:
@@ -61,7 +50,7 @@ class Access:
             raise RequestError("without an API key, only local callers are served", status=403)
         origin = http.headers.get("Origin", "")
         # Anyone can point a name at this server, so only an address proves the page to be ours.
-        ours = origin.partition("://")[2] == http.host and _address(host)
+        ours = origin.partition("://")[2] == http.host and address_of(host)
         if origin and not ours and origin not in self._origins:
             message = "without an API key, a web page needs its origin in --allow-origin"
             raise RequestError(message, status=403)

@@ -22,6 +22,7 @@ from lastword.settings import (
     UpstreamSettings,
     shaped,
 )
+from lastword.upstream.servers import SERVERS
 
 _ORIGIN_WORDS = "an origin such as https://app.example, with no * or path"
 WebOrigin = Annotated[str, shaped(r"^[\w-]+://[^/*\s]+/?$", _ORIGIN_WORDS)]
@@ -31,6 +32,7 @@ RedisUrl = Annotated[str, shaped(r"^(rediss?|unix)://", "a URL such as redis://H
 class LocalSettings(EngineSettings, frozen=True, kw_only=True, forbid_unknown_fields=True):
     source: str
     detectors: Policy = Policy()
+    fallback: tuple[str, ...] = ()
 
 
 class Retention(Struct, frozen=True, forbid_unknown_fields=True):
@@ -65,7 +67,13 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     detectors: dict[str, Json] = {}
 
     def model_settings(self) -> dict[str, LocalSettings | UpstreamSettings]:
-        return {name: _model(name, table) for name, table in self.models.items()}
+        models = {name: _model(name, table) for name, table in self.models.items()}
+        for name, settings in models.items():
+            others = [other for other in models if other not in (name, ANY_NAME)]
+            if wrong := [other for other in settings.fallback if other not in others]:
+                key = f"models.{name}.fallback"
+                raise LastwordError(f"in the settings, {key}: {wrong[0]!r} is no other model here")
+        return models
 
 
 def _model(name: str, table: Json) -> LocalSettings | UpstreamSettings:
@@ -79,6 +87,8 @@ def _model(name: str, table: Json) -> LocalSettings | UpstreamSettings:
     )
     if settings.format and settings.format not in FORMATS:
         raise LastwordError(f"in the settings, {key}.format must be one of: {', '.join(FORMATS)}")
+    if isinstance(settings, UpstreamSettings) and settings.server not in (None, *SERVERS):
+        raise LastwordError(f"in the settings, {key}.server must be one of: {', '.join(SERVERS)}")
     return settings
 
 

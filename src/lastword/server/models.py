@@ -13,7 +13,7 @@ from lastword.upstream.client import Upstream
 def registry_of(config: Config) -> Registry:
     return Registry(
         {
-            name: Entry(_source(name, settings, config), settings.detectors)
+            name: Entry(_source(name, settings, config), settings.detectors, settings.fallback)
             for name, settings in config.model_settings().items()
         }
     )

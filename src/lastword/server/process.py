@@ -20,7 +20,8 @@ from lastword import logs
 from lastword.backends.model import Model
 from lastword.backends.registry import Registry
 from lastword.core.errors import LastwordError
-from lastword.server.access import Access, is_loopback
+from lastword.http_client import is_loopback
+from lastword.server.access import Access
 from lastword.server.app import Extension, make_app
 from lastword.server.config import Config
 from lastword.server.listener import listening

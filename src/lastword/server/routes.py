@@ -31,7 +31,7 @@ class Routes:
         self._started = int(time.time())
 
     def table(self) -> list[web.RouteDef]:
-        generate, tokens = self._service.generate, TokenRoutes(self._registry)
+        generate, tokens = self._service.generate, TokenRoutes(self._service)
         return [
             *(web.post(path, partial(generate, each)) for path, each in _ENDPOINTS.items()),
             web.post("/v1/messages/count_tokens", self.count_tokens),
@@ -61,12 +61,13 @@ class Routes:
         return json_response(await history.delete(http.match_info["id"], http[CALLER]))
 
     async def list_models(self, _: web.Request) -> web.Response:
-        cards = list(map(self._card, await self._registry.listed()))
+        cards = [self._card(*each) for each in (await self._registry.listed()).items()]
         return json_response({"object": "list", "data": cards, "has_more": False})
 
     async def show_model(self, http: web.Request) -> web.Response:
         async with self._registry.lease(http.match_info["name"]) as lease:
-            return json_response(self._card(lease.name))
+            context = await lease.model.context_length(lease.name)
+            return json_response(self._card(lease.name, context))
 
     async def health(self, _: web.Request) -> web.Response:
         return json_response({"status": "alive", "lastword": self._version})
@@ -80,9 +81,8 @@ class Routes:
         body = metrics.render({name: load for name, load in loads.items() if load})
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
-    def _card(self, name: str) -> Json:
+    def _card(self, name: str, context: int | None) -> Json:
         """One object that both OpenAI's and Anthropic's clients can read."""
-        context = model.context if (model := self._registry.loaded.get(name)) else None
         return {
             "id": name,
             "object": "model",

@@ -53,9 +53,9 @@ class Service:
         if endpoint.keeps_history:
             earlier = await self.history.earlier_items(body, http[CALLER], ticket)
             body = with_earlier_items(body, earlier)
-        async with self._addressed(http, endpoint.codec.read(body)) as (request, lease):
+        async with self.addressed(http, endpoint.codec.read(body)) as (request, lease):
             ticket.hold_choices(request.choices)
-            guard = self._guard(endpoint, request, lease)
+            guard = self.guard(endpoint, request, lease)
             observer = metrics.Observer(lease.entry, repairing=lease.model.repairs_endings)
             cached = partial(Cached, self._cache, observer.looked_up) if self._cache else None
             stream = guard.generate(cached)
@@ -67,8 +67,8 @@ class Service:
 
     async def count_tokens(self, endpoint: Endpoint, http: web.Request) -> int:
         body = await http[TICKET].json()
-        async with self._addressed(http, endpoint.codec.read(body)) as (request, lease):
-            return await self._guard(endpoint, request, lease).count_tokens()
+        async with self.addressed(http, endpoint.codec.read(body)) as (request, lease):
+            return await self.guard(endpoint, request, lease).count_tokens()
 
     def passed_headers(self, http: web.Request) -> dict[str, str]:
         """The caller's headers that go on to upstreams and remote detectors."""
@@ -92,7 +92,7 @@ class Service:
             await store.close()
 
     @asynccontextmanager
-    async def _addressed(
+    async def addressed(
         self, http: web.Request, request: Request
     ) -> AsyncIterator[tuple[Request, Lease]]:
         """The request with its envelope filled in, and a lease on its model."""
@@ -106,7 +106,7 @@ class Service:
             request = with_detectors(request)
             yield request.with_envelope(model=lease.name, caller=http[CALLER], origin=origin), lease
 
-    def _guard(self, endpoint: Endpoint, request: Request, lease: Lease) -> Guard:
+    def guard(self, endpoint: Endpoint, request: Request, lease: Lease) -> Guard:
         halts = endpoint.halts_on_report
         return Guard(
             request, endpoint.codec, lease.model, self.catalog, lease.policy, halts_on_report=halts

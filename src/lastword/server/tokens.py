@@ -4,12 +4,14 @@ from aiohttp import web
 from msgspec import Struct
 
 from lastword.backends.model import Tokenizing
-from lastword.backends.registry import Lease, Registry
+from lastword.backends.registry import Lease
 from lastword.core.errors import RequestError
+from lastword.core.request import Envelope, Request
 from lastword.protocols import chat, completions
 from lastword.protocols.codec import Count, convert
 from lastword.server.admission import TICKET
 from lastword.server.exchange import json_response
+from lastword.server.service import Endpoint, Service
 
 
 class _Tokens(Struct):
@@ -18,23 +20,36 @@ class _Tokens(Struct):
 
 
 class TokenRoutes:
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._registry = service.registry
 
     async def tokenize(self, http: web.Request) -> web.Response:
         body = await http[TICKET].json()
-        request = chat.read(body) if body.get("messages") else completions.read(body)
+        codec = chat.CODEC if body.get("messages") else completions.CODEC
+        request = codec.read(body)
         if len(request.input.prompts) > 1:
             raise RequestError("prompt must be one text", "prompt")
-        async with self._registry.lease(request.envelope.model) as lease:
-            (tokens,) = await _tokenizing(lease).tokenize(request)
-            context = lease.model.context
+        async with self._service.addressed(http, request) as (request, lease):
+            if remote := lease.model.remote_tokenizing:
+                admitted = await self._service.guard(Endpoint(codec), request, lease).admit()
+                if admitted is None:
+                    raise RequestError("a detector blocks this text from the model's upstream")
+                tokens = await remote.tokenize_remotely(admitted)
+            else:
+                (tokens,) = await _tokenizing(lease).tokenize(request)
+            context = await lease.model.context_length(lease.name)
         return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": context})
 
     async def detokenize(self, http: web.Request) -> web.Response:
         wire = convert(await http[TICKET].json(), _Tokens)
-        async with self._registry.lease(wire.model or "") as lease:
-            return json_response({"prompt": _tokenizing(lease).detokenize(wire.tokens, "tokens")})
+        request = Request(envelope=Envelope(model=wire.model or ""))
+        async with self._service.addressed(http, request) as (request, lease):
+            if remote := lease.model.remote_tokenizing:
+                text = await remote.detokenize_remotely(request, wire.tokens)
+            else:
+                text = _tokenizing(lease).detokenize(wire.tokens, "tokens")
+        return json_response({"prompt": text})
 
     async def info(self, http: web.Request) -> web.Response:
         async with self._registry.lease(http.query.get("model", "")) as lease:

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, field
 
-import msgspec
+from msgspec import Struct
 
-from lastword.core.events import Extra, Json, Reasoning, ReasoningSignature, Usage
+from lastword.core.events import Ending, Extra, Json, Reasoning, ReasoningSignature, Usage
+from lastword.core.request import whole_object
 from lastword.protocols.codec import encode
 from lastword.protocols.messages.request import NAME
 from lastword.upstream import errors
-from lastword.upstream.dialect import count_of, text_of, without
+from lastword.upstream.fields import count_of, text_of, unknown, without
 from lastword.upstream.relay import Relay
 from lastword.upstream.sse import CharacterJoiner
 
@@ -25,6 +26,24 @@ _KNOWN = (
 )
 
 
+class _Start(Struct):
+    type: str
+    citations: list[Json] | None = None
+
+
+class _Message(Struct):
+    usage: Json | None = None
+    ending: Ending | None = None
+
+
+class StreamEvent(_Message):
+    index: int | None = None
+    delta: _Message | None = None
+    message: _Message | None = None
+    content_block: _Start | None = None
+    content: list[_Start] | None = None
+
+
 @dataclass
 class _Block:
     start: Json
@@ -38,29 +57,29 @@ class Reader:
     def __init__(self, relay: Relay, joiner: CharacterJoiner) -> None:
         self._relay = relay
         self._joiner = joiner
-        self._strand = relay.strand(0)
+        self._choice = relay.choice(0)
         self._usage: Json = {}
         self._last: _Block | None = None
         self._blocks: dict[int, _Block] = {}
 
-    def __call__(self, event: Json) -> None:
+    def read(self, event: Json) -> None:
         index = event.get("index") or 0
         match event.get("type"):
             case "content_block_delta":
                 self._delta(
-                    self._blocks.setdefault(index, _Block({"type": "text"})), event["delta"]
+                    self._blocks.setdefault(index, _Block({"type": "text"})), _part(event, "delta")
                 )
             case "content_block_start":
                 self._stop(index)
-                self._start(index, event["content_block"])
+                self._start(index, _part(event, "content_block"))
             case "content_block_stop":
                 self._stop(index)
             case "message_start":
-                self._message(event["message"] | {"stop_reason": None})
+                self._message(_part(event, "message") | {"stop_reason": None})
             case "message_delta":
                 self._message(without(event, "delta") | (event.get("delta") or {}))
             case "message_stop":
-                self._relay.close()
+                raise errors.no_finish()  # It is no failure if there has been a finish.
             case "message":  # The upstream ignored `stream`.
                 for block in event.get("content") or ():
                     self._start(0, block)
@@ -68,7 +87,10 @@ class Reader:
                 self._message(event)
             case kind if kind == "error" or event.get("error"):
                 raise errors.from_value(event)
-        self._relay.settle(self._strand)
+        self._relay.settle(self._choice)
+
+    def read_done(self) -> None:
+        pass
 
     def _message(self, message: Json) -> None:
         if counts := message.get("usage"):
@@ -80,65 +102,77 @@ class Reader:
             for index in list(self._blocks):
                 self._stop(index)
             if self._joiner.unfinished_text(0):
-                self._strand.text("\ufffd")
+                self._choice.text("\ufffd")
             matched, own = message.get("stop_sequence"), message.get("ending")
-            self._relay.finish(self._strand, str(reason), matched, own)
+            self._relay.finish(self._choice, str(reason), matched, own)
 
     def _start(self, index: int, start: Json) -> None:
         last, self._last = self._last, _Block(start)
         self._blocks[index] = block = self._last
         if last and last.call is not None and not (last.grew or last.start.get("input")):
-            self._strand.arguments(last.call, "{}")  # It was not cut, since another block follows.
+            self._choice.arguments(last.call, "{}")  # It was not cut, since another block follows.
         if last and last.start["type"] == start["type"] == "text":  # Citations belong to one block.
-            self._strand.event(Extra(0, NAME, "block", {"type": "text", "text": ""}))
+            self._choice.event(Extra(0, NAME, "block", {"type": "text", "text": ""}))
         match start["type"]:
             case "text":
                 for citation in start.get("citations") or ():
                     self._delta(block, {"type": "citations_delta", "citation": citation})
-                self._strand.text(text_of(start.get("text")))
+                self._choice.text(text_of(start.get("text")))
             case "thinking":
                 self._delta(block, {"type": "thinking_delta", "thinking": start.get("thinking")})
                 block.pieces.append(text_of(start.get("signature")))
             case "tool_use":
-                block.call = self._strand.start_call(
-                    text_of(start.get("id")), text_of(start["name"])
+                if extra := unknown(start, {"type", "id", "name", "input"}):
+                    is_opaque = extra.keys() <= {"caller", "toolset_name"}
+                    self._choice.event(Extra(0, NAME, "call", extra, is_opaque=is_opaque))
+                block.call = self._choice.start_call(
+                    text_of(start.get("id")), text_of(start.get("name"))
                 )
 
     def _delta(self, block: _Block, delta: Json) -> None:
-        strand = self._strand
+        choice = self._choice
         match delta.get("type"):
             case "text_delta":
-                strand.text(text_of(delta.get("text")))
+                choice.text(text_of(delta.get("text")))
             case "thinking_delta":
                 if text := text_of(delta.get("thinking")):
-                    strand.event(Reasoning(0, text))
+                    choice.event(Reasoning(0, text))
             case "signature_delta":
                 block.pieces = [text_of(delta.get("signature"))]
             case "input_json_delta" if block.call is not None:
                 block.grew |= bool(text := text_of(delta.get("partial_json")))
-                strand.arguments(block.call, text)
+                choice.arguments(block.call, text)
             case "input_json_delta":
                 block.pieces.append(text_of(delta.get("partial_json")))
             case "citations_delta":
-                strand.event(Extra(0, NAME, "message", delta))
+                choice.event(Extra(0, NAME, "message", delta))
             case _:
                 block.start |= without(delta, "type")
 
     def _stop(self, index: int) -> None:
         if not (block := self._blocks.pop(index, None)):
             return
-        strand, start, collected = self._strand, block.start, "".join(block.pieces)
+        choice, start, collected = self._choice, block.start, "".join(block.pieces)
         if block.call is not None:
             if not block.grew and start.get("input"):
-                strand.arguments(block.call, encode(start["input"]).decode())
+                choice.arguments(block.call, encode(start["input"]).decode())
         elif start["type"] == "redacted_thinking":
-            strand.event(ReasoningSignature(0, text_of(start.get("data")), redacted=True))
+            choice.event(ReasoningSignature(0, text_of(start.get("data")), redacted=True))
         elif start["type"] == "thinking":
             if collected:
-                strand.event(ReasoningSignature(0, collected))
+                choice.event(ReasoningSignature(0, collected))
         elif start["type"] != "text":
-            whole = start | {"input": msgspec.json.decode(collected)} if collected else start
-            strand.event(Extra(0, NAME, "block", whole))
+            if collected:
+                if (given := whole_object(collected)) is None:
+                    raise errors.wrong_shape()
+                start = start | {"input": given}
+            choice.event(Extra(0, NAME, "block", start))
+
+
+def _part(event: Json, name: str) -> Json:
+    if not isinstance(part := event.get(name), dict):
+        raise errors.wrong_shape()
+    return part
 
 
 def _usage(usage: Json) -> Usage:

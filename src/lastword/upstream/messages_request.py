@@ -5,13 +5,17 @@ import re
 import msgspec
 
 from lastword.core.events import Json
-from lastword.core.request import Attachment, Message, Request, ToolChoice
+from lastword.core.request import Attachment, Message, Origin, Request, Tool, ToolChoice
 from lastword.protocols import thinking
+from lastword.protocols.codec import encode
 from lastword.protocols.messages.request import NAME
-from lastword.settings import UpstreamSettings
-from lastword.upstream.dialect import image_url, present, refuse, without
+from lastword.upstream.body import Body, Target
+from lastword.upstream.closed_schemas import closed
+from lastword.upstream.fields import image_url, present, refuse, without
+from lastword.upstream.signatures import is_packed
 
 _CHOICES = {ToolChoice.REQUIRED: "any", ToolChoice.NAMED: "tool"}
+_ASK_FOR_JSON = "Answer with JSON alone, with no code fence. It must match this JSON Schema:"
 _CARRIED = ("temperature", "top_p", "top_k")
 
 
@@ -19,31 +23,34 @@ def path(_: Request) -> str:
     return "/messages"
 
 
-def headers(request: Request | None, key: str | None) -> dict[str, str]:
-    own = (
-        request.envelope.origin.headers
-        if request and request.envelope.origin.protocol == NAME
-        else {}
-    )
-    return {"anthropic-version": "2023-06-01", **own, **({"x-api-key": key} if key else {})}
+def key_headers(key: str) -> dict[str, str]:
+    return {"x-api-key": key}
 
 
-def streaming(_: Request) -> Json:
-    return {"stream": True}
+def headers(request: Request | None) -> dict[str, str]:
+    origin = request.envelope.origin if request else Origin()
+    return {
+        "anthropic-version": "2023-06-01",
+        **(origin.headers if origin.protocol == NAME else {}),
+    }
 
 
-def body(request: Request, settings: UpstreamSettings) -> Json:
+def ask_for_stream(body: Body, _: Request, __: Target) -> None:
+    body.fields["stream"] = True
+
+
+def body(request: Request, target: Target) -> Body:
     if request.envelope.origin.protocol == NAME:
         fields = without(request.envelope.origin.body, "model", "stream", "stop_sequences")
     else:
-        fields = _translated(request, settings)
+        fields = _translated(request, target)
     # Anthropic refuses a stop that is only whitespace. Those are enforced here, like all others.
     if stops := [stop for stop in request.text_stops if stop.strip()]:
         fields["stop_sequences"] = stops
-    return fields
+    return Body(fields, target)
 
 
-def _translated(request: Request, settings: UpstreamSettings) -> Json:
+def _translated(request: Request, target: Target) -> Json:
     sampling = msgspec.to_builtins(request.generation.sampling)
     constraint = request.generation.constraint
     asked = {
@@ -61,24 +68,33 @@ def _translated(request: Request, settings: UpstreamSettings) -> Json:
     refuse(
         [*request.generation.foreign, *(name for name, value in asked.items() if value)], "Messages"
     )
-    leading = next((i for i, m in enumerate(request.input.messages) if m.role != "system"), 0)
-    effort = request.generation.reasoning_effort if request.generation.thinking else None
+    generation, messages = request.generation, request.input.messages
+    leading = next((i for i, message in enumerate(messages) if message.role != "system"), 0)
+    system = [message.text for message in messages[:leading]]
+    schema = _accepted(constraint.source, target) if constraint else None
+    if constraint and schema is None:
+        system.append(f"{_ASK_FOR_JSON}\n{encode(constraint.source).decode()}")
+    effort = generation.reasoning_effort if generation.thinking else None
     config = present(
-        format={"type": "json_schema", "schema": constraint.source} if constraint else None,
+        format=None if schema is None else {"type": "json_schema", "schema": schema},
         effort="low" if effort == "minimal" else effort,
     )
+    limit = generation.max_tokens
     return present(
-        system="\n\n".join(message.text for message in request.input.messages[:leading]) or None,
-        messages=_turns(request.input.messages[leading:]),
-        max_tokens=settings.default_max_tokens
-        if request.generation.max_tokens is None
-        else request.generation.max_tokens,
+        system="\n\n".join(system) or None,
+        messages=_turns(messages[leading:]),
+        max_tokens=target.settings.default_max_tokens if limit is None else limit,
         thinking=_thinking(request),
         output_config=config or None,
         chat_template_kwargs=request.input.template_arguments or None,
         **{name: sampling.get(name) for name in _CARRIED},
-        **_tool_fields(request),
+        **_tool_fields(request, target),
     )
+
+
+def _accepted(schema: Json, target: Target) -> Json | None:
+    """The schema in a form that the upstream can enforce, if there is one."""
+    return schema if target.server.reads_any_schema else closed(schema)
 
 
 def _thinking(request: Request) -> Json | None:
@@ -89,7 +105,7 @@ def _thinking(request: Request) -> Json | None:
     return {"type": "adaptive"} if request.generation.thinking else None
 
 
-def _tool_fields(request: Request) -> Json:
+def _tool_fields(request: Request, target: Target) -> Json:
     if not (tools := request.callable_tools or request.input.tools):
         return {}
     choice = present(
@@ -99,16 +115,18 @@ def _tool_fields(request: Request) -> Json:
         if request.callable_tools and not request.generation.parallel_calls
         else None,
     )
-    declared = [
-        present(
-            name=tool.name,
-            description=tool.description,
-            input_schema={"type": "object", **(tool.parameters or {})},
-            strict=tool.strict or None,
-        )
-        for tool in tools
-    ]
-    return {"tools": declared, "tool_choice": choice}
+    return {"tools": [_declared(tool, target) for tool in tools], "tool_choice": choice}
+
+
+def _declared(tool: Tool, target: Target) -> Json:
+    schema = {"type": "object", **(tool.parameters or {})}
+    enforced = _accepted(schema, target) if tool.strict else None
+    return present(
+        name=tool.name,
+        description=tool.description,
+        input_schema=enforced or schema,
+        strict=True if enforced else None,
+    )
 
 
 def _turns(messages: tuple[Message, ...]) -> list[Json]:
@@ -121,7 +139,8 @@ def _turns(messages: tuple[Message, ...]) -> list[Json]:
             blocks = [
                 {"type": "tool_result", "tool_use_id": _id(message.call_id), "content": blocks}
             ]
-        blocks[:0] = [thinking.block(thought) for thought in message.thoughts if thought.signature]
+        signed = (each for each in message.thoughts if each.signature and not is_packed(each))
+        blocks[:0] = map(thinking.block, signed)
         for call in message.calls:
             blocks.append(
                 {

@@ -1,15 +1,25 @@
 """Reading the chunks of a Chat or Completions upstream."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
-from lastword.core.errors import RequestError
-from lastword.core.events import Extra, Json, Logprobs, Reasoning, Refusal, TokenLogprob, Usage
-from lastword.protocols.codec import encode
+from msgspec import Meta, Struct
+
+from lastword.core.events import (
+    Ending,
+    Extra,
+    Json,
+    Logprobs,
+    Reasoning,
+    ReasoningSignature,
+    Refusal,
+    TokenLogprob,
+    Usage,
+)
 from lastword.protocols.openai import FAMILY
-from lastword.upstream import errors
+from lastword.upstream import errors, signatures
 from lastword.upstream.choice import UpstreamChoice
-from lastword.upstream.dialect import count_of, text_of
+from lastword.upstream.fields import count_of, text_of, unknown
+from lastword.upstream.openai_calls import Calls
 from lastword.upstream.relay import Relay
 from lastword.upstream.sse import CharacterJoiner
 
@@ -21,13 +31,50 @@ _DELTA_KEYS |= {"tool_calls", "function_call"}
 _SERVICE_TIERS = ("auto", "default", "flex", "scale", "priority")
 
 
-@dataclass
-class _Call:
-    id: str | None
-    name: str = ""
-    early: list[str] = field(default_factory=list)
-    number: int | None = None
-    """Set once the call is announced. That waits for its arguments, as a name can come in pieces."""
+class _Part(Struct):
+    thinking: list[Json] | None = None
+
+
+class _Call(Struct):
+    index: int | str | None = None
+    function: Json | None = None
+
+
+class _Detail(Struct):
+    id: str | None = None
+    format: str | None = None
+    data: str | None = None
+
+
+class _Delta(Struct):
+    content: str | list[_Part] | None = None
+    tool_calls: list[_Call] | None = None
+    function_call: Json | None = None
+    reasoning_details: list[_Detail] | None = None
+
+
+class _Entry(Struct):
+    bytes: list[Annotated[int, Meta(ge=0, le=255)]] | None = None
+    top_logprobs: "list[_Entry] | None" = None
+
+
+class _Logprobs(Struct):
+    content: list[_Entry] | None = None
+    tokens: list[str] | None = None
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[str, float] | None] | None = None
+
+
+class _Choice(Struct):
+    index: int | None = None
+    delta: _Delta | None = None
+    message: _Delta | None = None
+    logprobs: _Logprobs | None = None
+    ending: Ending | None = None
+
+
+class Chunk(Struct):
+    choices: list[_Choice] | None = None
 
 
 class Reader:
@@ -35,9 +82,10 @@ class Reader:
         self._relay = relay
         self._joiner = joiner
         self._reply: Json = {}
-        self._calls: dict[UpstreamChoice, dict[Any, _Call]] = {}
+        self._calls: dict[UpstreamChoice, Calls] = {}
+        self._is_for_chat = relay.request.envelope.origin.protocol == "chat"
 
-    def __call__(self, chunk: Json) -> None:
+    def read(self, chunk: Json) -> None:
         relay = self._relay
         if chunk.get("error") or chunk.get("object") == "error":
             raise errors.from_value(chunk)
@@ -45,11 +93,17 @@ class Reader:
             relay.count(_usage(usage))
         if not _REPLY_KEYS.issuperset(chunk):
             self._reply_fields(chunk)
-        for choice in chunk.get("choices") or ():
-            strand = relay.strand(choice.get("index") or 0)
-            if not strand.ending and not relay.done:
-                self._choice(strand, choice)
-                relay.settle(strand)
+        for wire in chunk.get("choices") or ():
+            choice = relay.choice(wire.get("index") or 0)
+            if not (choice.is_final or relay.done):
+                self._choice(choice, wire)
+                relay.settle(choice)
+
+    def read_done(self) -> None:
+        for choice, calls in self._calls.items():
+            if choice.ending or calls.look_finished():
+                calls.finish()
+                self._relay.finish(choice, choice.said or "tool_calls")
 
     def _reply_fields(self, chunk: Json) -> None:
         """Most of these come again on every chunk. Detections are new each time."""
@@ -64,33 +118,36 @@ class Reader:
             self._reply |= news
             self._relay.note(FAMILY, news)
 
-    def _choice(self, strand: UpstreamChoice, choice: Json) -> None:
-        index = strand.turn.choice
-        delta = choice.get("delta") or choice.get("message") or {"content": choice.get("text")}
-        entries = _entries(choice["logprobs"]) if choice.get("logprobs") else ()
-        content = delta.get("content")
+    def _choice(self, choice: UpstreamChoice, wire: Json) -> None:
+        delta = wire.get("delta") or wire.get("message") or {"content": wire.get("text")}
+        entries = _entries(wire["logprobs"]) if wire.get("logprobs") else ()
+        content, thought_before = delta.get("content"), choice.reasoning_deltas
         if len(delta) == 1 and isinstance(content, str):
-            strand.text(content, entries)
+            choice.text(content, entries)
         else:
-            self._delta(strand, delta, entries)
-        if not _CHOICE_KEYS.issuperset(choice) and (extra := _unknown(choice, _CHOICE_KEYS)):
-            strand.event(Extra(index, FAMILY, "choice", extra))
-        if (reason := choice.get("finish_reason")) and reason != "null":
-            strand.tracks_causes = not _CAUSE_KEYS.isdisjoint(choice)
-            for call in self._calls.get(strand, {}).values():
-                if not call.name and (call.early or call.id):
-                    raise RequestError("the upstream sent a malformed tool call", status=502)
-                _announce(strand, call)
-            if self._joiner.unfinished_text(index):
-                strand.text("\ufffd")
-            matched = choice.get("stop_reason") or choice.get("matched_stop")
-            self._relay.finish(strand, str(reason), matched, choice.get("ending"))
+            self._delta(choice, delta, entries)
+        if not _CHOICE_KEYS.issuperset(wire) and (extra := unknown(wire, _CHOICE_KEYS)):
+            choice.event(Extra(choice.index, FAMILY, "choice", extra))
+        if (reason := wire.get("finish_reason")) and reason != "null":
+            choice.tracks_causes = not _CAUSE_KEYS.isdisjoint(wire)
+            if calls := self._calls.get(choice):
+                calls.finish()
+            if self._joiner.unfinished_text(choice.index):
+                choice.text("\ufffd")
+            matched = wire.get("stop_reason") or wire.get("matched_stop")
+            on_reasoning = choice.reasoning_deltas > thought_before
+            self._relay.finish(
+                choice, str(reason), matched, wire.get("ending"), on_reasoning=on_reasoning
+            )
 
     def _delta(
-        self, strand: UpstreamChoice, delta: Json, entries: tuple[TokenLogprob, ...]
+        self, choice: UpstreamChoice, delta: Json, entries: tuple[TokenLogprob, ...]
     ) -> None:
-        index, content = strand.turn.choice, delta.get("content")
+        content, details = delta.get("content"), delta.get("reasoning_details") or ()
         reasoning = text_of(delta.get("reasoning_content") or delta.get("reasoning"))
+        reasoning = reasoning or "".join(
+            text_of(d.get("text") or d.get("summary")) for d in details
+        )
         if isinstance(content, list):
             thoughts = [inner for part in content for inner in part.get("thinking") or ()]
             reasoning += "".join(text_of(part.get("text")) for part in thoughts)
@@ -99,84 +156,52 @@ class Reader:
         if function := delta.get("function_call"):
             calls = [{"function": function}]
         if entries and not content and (reasoning or calls):
-            strand.event(Logprobs(index, entries))
+            choice.event(Logprobs(choice.index, entries))
             entries = ()
         if reasoning:
-            strand.event(Reasoning(index, reasoning))
-        strand.text(text_of(content), entries)
+            choice.event(Reasoning(choice.index, reasoning))
+        if not self._is_for_chat:
+            _sign(choice, details)
+        choice.text(text_of(content), entries)
         if refusal := text_of(delta.get("refusal")):
-            strand.event(Refusal(index, refusal))
+            choice.event(Refusal(choice.index, refusal))
+        if calls and choice not in self._calls:
+            self._calls[choice] = Calls(choice, self._relay.request)
         for position, call in enumerate(calls):
-            self._call(strand, call, position)
-        if extra := _unknown(delta, _DELTA_KEYS):
-            strand.event(Extra(index, FAMILY, "message", extra))
-
-    def _call(self, strand: UpstreamChoice, wire: Json, position: int) -> None:
-        """Servers leave indexes out, start them at 1 or reuse them; and repeat ids and names."""
-        function = wire.get("function") or {}
-        call_id, name = text_of(wire.get("id")) or None, text_of(function.get("name"))
-        arguments = function.get("arguments")
-        arguments = (
-            encode(arguments).decode() if isinstance(arguments, dict) else text_of(arguments)
-        )
-        calls = self._calls.setdefault(strand, {})
-        slot = position if wire.get("index") is None else wire["index"]
-        call = calls.get(slot)
-        if call and name and call.name and _is_another(strand, call, call_id, name, arguments):
-            _announce(strand, calls.pop(slot))
-            call = None
-        if call is None:
-            call = calls[slot] = _Call(call_id)
-        call.id = call.id or call_id
-        if call.number is None and name != call.name:
-            call.name += name
-        if call.number is not None:
-            strand.arguments(call.number, arguments)
-        elif arguments:
-            call.early.append(arguments)
-            for earlier in calls.values() if call.name else ():
-                _announce(strand, earlier)
-                if earlier is call:
-                    break
+            self._calls[choice].read(call, position)
+        if extra := unknown(delta, _DELTA_KEYS):
+            choice.event(Extra(choice.index, FAMILY, "message", extra))
 
 
-def _is_another(
-    strand: UpstreamChoice, call: _Call, call_id: str | None, name: str, arguments: str
-) -> bool:
-    """Whether a named delta in a used slot starts a new call."""
-    new_id = bool(call_id) and call_id != call.id
-    if call.number is None:
-        return new_id and name != call.name
-    return name != call.name or (bool(arguments or new_id) and strand.whole(call.number))
-
-
-def _announce(strand: UpstreamChoice, call: _Call) -> None:
-    if call.number is None and call.name:
-        call.number = strand.start_call(call.id, call.name)
-        strand.arguments(call.number, "".join(call.early))
-
-
-def _unknown(fields: Json, known: set[str]) -> Json:
-    return {key: value for key, value in fields.items() if key not in known and value is not None}
+def _sign(choice: UpstreamChoice, details: Any) -> None:
+    for detail in details:
+        if signature := text_of(detail.get("signature")):
+            choice.event(ReasoningSignature(choice.index, signature))
+        elif detail.get("type") == "reasoning.encrypted" and detail.get("data"):
+            packed = signatures.pack_encrypted(detail)
+            choice.event(ReasoningSignature(choice.index, packed, redacted=True))
 
 
 def _usage(usage: Json) -> Usage:
-    prompt, completion = usage.get("prompt_tokens_details"), usage.get("completion_tokens_details")
+    of_prompt = usage.get("prompt_tokens_details")
+    of_completion = usage.get("completion_tokens_details")
+    prompt, completion = count_of(usage, "prompt_tokens"), count_of(usage, "completion_tokens")
+    reasoning = count_of(of_completion, "reasoning_tokens") or count_of(usage, "reasoning_tokens")
+    # Some count reasoning in the total alone.
+    counted_apart = max(0, count_of(usage, "total_tokens") - prompt - completion) if prompt else 0
     return Usage(
-        count_of(usage, "prompt_tokens"),
-        count_of(usage, "completion_tokens"),
-        count_of(completion, "reasoning_tokens") or count_of(usage, "reasoning_tokens"),
-        count_of(prompt, "cached_tokens") or count_of(usage, "prompt_cache_hit_tokens"),
-        count_of(prompt, "cache_write_tokens"),
+        prompt,
+        completion + counted_apart,
+        reasoning or counted_apart,
+        count_of(of_prompt, "cached_tokens") or count_of(usage, "prompt_cache_hit_tokens"),
+        count_of(of_prompt, "cache_write_tokens"),
         {FAMILY: usage},
     )
 
 
 def _entries(logprobs: Json) -> tuple[TokenLogprob, ...]:
     def pair(entry: Json) -> tuple[bytes, float]:
-        token = (
-            bytes(entry["bytes"]) if entry.get("bytes") else text_of(entry.get("token")).encode()
-        )
+        token = bytes(entry.get("bytes") or text_of(entry.get("token")).encode())
         return token, -9999.0 if entry.get("logprob") is None else entry["logprob"]
 
     if not (tokens := logprobs.get("tokens")):
@@ -184,10 +209,13 @@ def _entries(logprobs: Json) -> tuple[TokenLogprob, ...]:
             TokenLogprob(*pair(entry), tuple(map(pair, entry.get("top_logprobs") or ())))
             for entry in logprobs.get("content") or ()
         )
+    values = logprobs.get("token_logprobs") or ()
     tops = logprobs.get("top_logprobs") or [None] * len(tokens)
+    if not len(tokens) == len(values) == len(tops):
+        raise errors.wrong_shape()
     return tuple(
         TokenLogprob(
             token.encode(), logprob, tuple((t.encode(), p) for t, p in (top or {}).items())
         )
-        for token, logprob, top in zip(tokens, logprobs["token_logprobs"], tops, strict=True)
+        for token, logprob, top in zip(tokens, values, tops, strict=True)
     )

@@ -14,6 +14,7 @@ DONE = object()
 
 _decode = msgspec.json.Decoder().decode
 _ONE_EVENT = re.compile(rb"data: \{.*\}\n\n")
+_KEEP_ALIVES = (b"ping", b"heartbeat", b"keepalive", b"keep-alive")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -26,11 +27,17 @@ class EventReader:
         self._line: list[bytes] = []
         self._data: list[bytes] = []
         self._size = 0
-        self._after_cr = self._is_error = self._framed = self._unframed = self._between = False
+        self._name = b""
+        """That of the event being read."""
+        self._after_cr = False
+        self._has_begun = False
+        self._is_one_value = False
+        """The body is plain JSON, with no events."""
+        self._is_between_events = False
 
     def feed(self, chunk: bytes) -> Iterable[Any]:
         """Nearly every read is exactly one plain event, which needs no splitting into lines."""
-        if self._between and len(chunk) <= self._limit and _ONE_EVENT.fullmatch(chunk):
+        if self._is_between_events and len(chunk) <= self._limit and _ONE_EVENT.fullmatch(chunk):
             try:
                 return (_decode(chunk[6:]),)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -54,14 +61,14 @@ class EventReader:
         if rest:
             self._count(rest)
             self._line.append(rest)
-        pending = self._line or self._data or self._after_cr or self.joiner.holding
-        self._between = self._framed and not (pending or self._unframed or self._is_error)
+        pending = self._line or self._data or self._name or self._after_cr or self.joiner.holding
+        self._is_between_events = self._has_begun and not (pending or self._is_one_value)
 
     def close(self) -> Iterator[Any]:
         """The last event often lacks its blank line."""
         self._after_cr = False
         yield from self.feed(b"\n")
-        self._unframed = False
+        self._is_one_value = False
         yield from self.feed(b"\n")
 
     def _count(self, data: bytes) -> None:
@@ -71,32 +78,39 @@ class EventReader:
             raise RequestError(message, status=502)
 
     def _take(self, line: bytes) -> Any:
-        if not self._framed and (line := line.removeprefix(codecs.BOM_UTF8)).strip():
-            self._framed, self._unframed = True, line.lstrip().startswith(b"{")
-        if self._unframed:
+        if not self._has_begun and (line := line.removeprefix(codecs.BOM_UTF8)).strip():
+            self._has_begun, self._is_one_value = True, line.lstrip().startswith(b"{")
+        if self._is_one_value:
             self._data.append(line)
         elif line.startswith(b"data:"):
             data = line[5:].strip()
             # An event's first line is nearly always whole. Some servers send no blank line after it.
             if not self._data and (value := self._parse(data, maybe_partial=True)) is not None:
                 return value
-            self._data.append(data)
+            if self._name in _KEEP_ALIVES:
+                self._name = b""
+            else:
+                self._data.append(data)
         elif line.startswith(b"error:"):
             return {"error": self._parse(line[6:])}
         elif line.startswith(b"event:"):
-            self._is_error = line[6:].strip() == b"error"
+            self._name = line[6:].strip()
         elif not line:
-            data, self._data = b"\n".join(self._data), []
-            return self._parse(data)
+            value = self._parse(b"\n".join(self._data))
+            self._data, self._name, self._size = [], b"", 0
+            return value
         if not self._data:
             self._size = 0
         return None
 
     def _parse(self, data: bytes, *, maybe_partial: bool = False) -> Any:
-        if not data:
-            return None
         if data == b"[DONE]":
             return DONE
+        is_error = self._name == b"error"
+        # An event with a name of its own and no object in it is no part of a reply.
+        is_aside = self._name not in (b"", b"message", b"error") and not data.startswith(b"{")
+        if not data or is_aside or self._name in _KEEP_ALIVES:
+            return None
         try:
             value = self.joiner.mend(_decode(data)) if self.joiner.holding else _decode(data)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -108,13 +122,13 @@ class EventReader:
             except (ValueError, RecursionError):
                 if maybe_partial:
                     return None
-                if not self._is_error:
+                if not is_error:
                     raise RequestError(
                         "the upstream sent an event that is not JSON", status=502
                     ) from None
                 value = data.decode(errors="replace")
-        self._size = 0
-        if self._is_error and not (isinstance(value, dict) and value.get("error")):
+        self._size, self._name = 0, b""
+        if is_error and not (isinstance(value, dict) and value.get("error")):
             return {"error": value}
         return value
 

@@ -29,6 +29,10 @@ _PART = Fields(
     string=Prose(),
 )
 _CALLED = Fields({"name": Prose("name"), "arguments": Data("arguments", may_be_text=True)})
+_SIGNED = Fields({"google": Fields(skipped("thought_signature"))})
+_CALL = Fields(
+    {"type": Skip.KEYWORD, "id": Prose("name"), "function": _CALLED, "extra_content": _SIGNED}
+)
 _MESSAGE = Fields(
     {
         **skipped("role", "prefix"),
@@ -37,7 +41,7 @@ _MESSAGE = Fields(
         **dict.fromkeys(("reasoning_content", "reasoning"), Prose("reasoning")),
         "thinking_blocks": thinking.BLOCK,
         "reasoning_details": thinking.BLOCK,
-        "tool_calls": Fields({"type": Skip.KEYWORD, "id": Prose("name"), "function": _CALLED}),
+        "tool_calls": _CALL,
         "function_call": _CALLED,
         **dict.fromkeys(("name", "tool_call_id"), Prose("name")),
     }
@@ -50,6 +54,7 @@ _REST = Fields(
         **skipped("add_generation_prompt", "continue_final_message", "include_reasoning"),
         **skipped("thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens"),
         "tools": _TOOL,
+        "functions": Fields(FUNCTION),
         "tool_choice": lambda value: _TOOL if isinstance(value, dict) else Skip.KEYWORD,
         "chat_template_kwargs": Data("chat_template_kwargs"),
     }

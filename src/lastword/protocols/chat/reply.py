@@ -76,13 +76,11 @@ class Writer(openai.ChunkWriter):
             case Reasoning() | ReasoningSignature() if self._request.generation.show_reasoning:
                 delta = self._thoughts[event.choice].add(event)
             case CallStart():
-                delta = {
-                    "tool_calls": [{"index": event.index, **call_body(event.id, event.name, "")}]
-                }
+                delta = self._call(event.index, call_body(event.id, event.name, ""))
             case CallArguments():
-                delta = {
-                    "tool_calls": [{"index": event.index, "function": {"arguments": event.text}}]
-                }
+                delta = self._call(event.index, {"function": {"arguments": event.text}})
+            case Extra(protocol=openai.FAMILY, place="call", call_index=int(index)):
+                delta = self._call(index, event.fields | {"function": {"arguments": ""}})
             case Refusal():
                 delta = {"refusal": event.text}
             case Extra(protocol=openai.FAMILY, place="message"):
@@ -90,6 +88,14 @@ class Writer(openai.ChunkWriter):
             case _:
                 return None
         return {"delta": delta}
+
+    def _call(self, index: int, fields: Json) -> Json:
+        if not self._request.delivery.as_function_call:
+            return {"tool_calls": [{"index": index, **fields}]}
+        # That form holds one call. Any more come as tool calls, so that they are not lost.
+        if index:
+            return {"tool_calls": [{"index": index - 1, **fields}]}
+        return {"function_call": fields.get("function", {})}
 
     def _logprobs_body(self, choice: int, entries: list[TokenLogprob]) -> Json:
         return {"content": logprobs_body(entries), "refusal": None}
@@ -107,10 +113,14 @@ def whole_reply(request: Request, result: Result) -> Json:
             message["thinking_blocks"] = thoughts.blocks
         if choice.reasoning and request.generation.show_reasoning:
             message |= reasoning_body(choice.reasoning)
-        if choice.tool_calls:
-            message["tool_calls"] = [
-                call_body(c.id, c.name, c.arguments) for c in choice.tool_calls
-            ]
+        calls = [
+            openai.extras(choice, "call", index) | call_body(call.id, call.name, call.arguments)
+            for index, call in enumerate(choice.tool_calls)
+        ]
+        if calls and request.delivery.as_function_call:
+            message["function_call"] = calls.pop(0)["function"]
+        if calls:
+            message["tool_calls"] = calls
         logprobs = {"content": logprobs_body(choice.logprobs), "refusal": None}
         return {
             "message": message,
@@ -118,4 +128,4 @@ def whole_reply(request: Request, result: Result) -> Json:
         }
 
     head = openai.envelope(request, "chatcmpl", "chat.completion")
-    return openai.whole_reply(head, result, map(body, result.choices))
+    return openai.whole_reply(request, head, result, map(body, result.choices))

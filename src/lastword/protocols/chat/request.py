@@ -62,11 +62,17 @@ class _Message(Struct):
     reasoning: str | None = None
     thinking_blocks: list[Json] | None = None
     tool_calls: list[_Call] | None = None
+    function_call: _CalledFunction | None = None
     tool_call_id: str | None = None
     name: str | None = None
     prefix: bool | None = None
 
-    def read(self) -> Message:
+    def read(self, index: int) -> Message:
+        """A function's call has no id, so it gets one from its place. Its result comes next."""
+        calls = self.tool_calls or []
+        if self.function_call:
+            calls = [_Call(self.function_call, f"call_{index}"), *calls]
+        answered = f"call_{index - 1}" if self.role == "function" else ""
         content = self.content or self.refusal or []
         parts = [content] if isinstance(content, str) else content
         role, reasoning = self.role, self.reasoning_content or self.reasoning
@@ -76,8 +82,8 @@ class _Message(Struct):
             "system" if role == "developer" else "tool" if role == "function" else role,
             tuple(part if isinstance(part, str) else part.read() for part in parts),
             thoughts,
-            tuple(call.read() for call in self.tool_calls or ()),
-            self.tool_call_id or "",
+            tuple(call.read() for call in calls),
+            self.tool_call_id or answered,
             self.name,
         )
 
@@ -104,6 +110,8 @@ class ChatRequest(openai.Options, kw_only=True):
     tools: list[Json] | None = None
     tool_choice: ToolChoice | _Named | None = None
     parallel_tool_calls: bool | None = None
+    functions: list[Json] | None = None
+    function_call: Literal["auto", "none"] | _Function | None = None
     logprobs: bool | None = None
     top_logprobs: Count | None = None
     chat_template_kwargs: Json | None = None
@@ -118,6 +126,8 @@ class ChatRequest(openai.Options, kw_only=True):
 
 def read(body: Json) -> Request:
     wire = convert(body, ChatRequest)
+    if wire.functions:
+        _functions_as_tools(wire)
     foreign = ["echo"] if wire.echo else []
     tools = []
     for index, declared in enumerate(wire.tools or ()):
@@ -136,13 +146,13 @@ def read(body: Json) -> Request:
         wire.thinking_budget_tokens,
     )
     given = Input(
-        messages=tuple(message.read() for message in wire.messages),
+        messages=tuple(message.read(index) for index, message in enumerate(wire.messages)),
         tools=tuple(tools),
         template_arguments=wire.chat_template_kwargs or {},
         prefill=bool(wire.continue_final_message or is_prefix),
         open_turn=wire.add_generation_prompt is not False,
     )
-    return wire.request(
+    request = wire.request(
         Origin("chat", body),
         given,
         foreign,
@@ -153,6 +163,18 @@ def read(body: Json) -> Request:
         thinking_budget=next((b for b in budgets if b is not None and b >= 0), None),
         **_tool_choice(wire.tool_choice),
     )
+    return request.with_delivery(as_function_call=True) if wire.functions else request
+
+
+def _functions_as_tools(wire: ChatRequest) -> None:
+    if wire.tools:
+        raise RequestError("give either tools or functions", "functions")
+    wire.tools = [{"type": "function", "function": each} for each in wire.functions or ()]
+    wire.parallel_tool_calls = False
+    if isinstance(wire.function_call, _Function):
+        wire.tool_choice = _Named(wire.function_call)
+    elif wire.function_call:
+        wire.tool_choice = ToolChoice(wire.function_call)
 
 
 def _tool_choice(choice: ToolChoice | _Named | None) -> dict[str, Any]:

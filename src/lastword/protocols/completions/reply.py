@@ -65,4 +65,4 @@ def whole_reply(request: Request, result: Result) -> Json:
         return {"text": choice.text, "logprobs": logprobs}
 
     head = openai.envelope(request, "cmpl", "text_completion")
-    return openai.whole_reply(head, result, map(body, result.choices))
+    return openai.whole_reply(request, head, result, map(body, result.choices))

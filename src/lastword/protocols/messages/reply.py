@@ -28,8 +28,10 @@ from lastword.protocols.messages.request import NAME
 
 UNSIGNED = "unsigned"
 """A thinking block needs a signature, even where nothing will check it."""
-OWN_REASONS = ("pause_turn", "compaction")
-"""Stop reasons that are no failure, and that only this protocol can express."""
+OWN_REASONS = ("pause_turn", "compaction", "server_timeout", "schema_enforcement_failed")
+"""Stop reasons that only this protocol can express."""
+_IN_DELTA = ("stop_details", "container")
+"""The message's fields that its last event has within `delta`. Others stand beside it."""
 ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -73,7 +75,7 @@ def _usage_body(usage: Usage) -> Json:
 
 def _stop_fields(ending: Ending, *, called: bool) -> Json:
     reason = _REASONS.get(ending.cause)
-    if not reason and ending.upstream_reason in OWN_REASONS:
+    if ending.upstream_reason in OWN_REASONS:
         reason = ending.upstream_reason
     by_stop = ending.cause is Cause.STOP_SEQUENCE
     reason = reason or ("tool_use" if called else "stop_sequence" if by_stop else "end_turn")
@@ -89,6 +91,7 @@ class Writer:
         self._request = request
         self._usage = Usage()
         self._extras: Json = {}
+        self._next_call: Json = {}
         self._stop: Json = {}
         self._detections: list[Detections] = []
         self._frames = Frames()
@@ -121,20 +124,20 @@ class Writer:
 
     def close(self) -> bytes:
         if not self._failed:
-            delta = self._extras | self._stop
-            self._send(
-                "message_delta",
-                delta=delta,
-                usage=_usage_body(self._usage),
-                **reply_fields(self._detections),
-            )
+            beside = dict(self._extras)
+            delta = {name: beside.pop(name) for name in _IN_DELTA if name in beside} | self._stop
+            own = {"delta": delta, "usage": _usage_body(self._usage)}
+            self._send("message_delta", **(beside | own | reply_fields(self._detections)))
             self._send("message_stop")
         return self._frames.drain()
+
+    def name_model(self, name: str) -> None:
+        self._request = self._request.with_envelope(model=name)
 
     def keep_alive(self) -> bytes:
         return frame({"type": "ping"}, "ping")
 
-    def _send(self, kind: str, **fields: object) -> None:
+    def _send(self, kind: str, /, **fields: object) -> None:
         self._frames.add({"type": kind, **fields}, kind)
 
     def _start(self) -> None:
@@ -158,7 +161,9 @@ class Writer:
                 self._close_block(event.signature)
             case CallStart():
                 self._called = True
-                self._open({"type": "tool_use", "id": event.id, "name": event.name, "input": {}})
+                block = {"type": "tool_use", "id": event.id, "name": event.name, "input": {}}
+                self._open(block | self._next_call)
+                self._next_call = {}
             case CallArguments():
                 self._grow(event.text, type="input_json_delta", partial_json=event.text)
             case Detections():
@@ -175,6 +180,8 @@ class Writer:
     def _extra(self, event: Extra) -> None:
         if event.place == "reply":
             self._extras |= event.fields
+        elif event.place == "call":
+            self._next_call = event.fields
         elif event.place == "block":
             self._open(dict(event.fields))
         else:

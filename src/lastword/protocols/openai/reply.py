@@ -23,6 +23,7 @@ from lastword.core.fold import Choice, Result
 from lastword.core.request import Request
 from lastword.protocols.codec import frame, overlay
 from lastword.protocols.detections import reply_fields
+from lastword.protocols.openai.fragments import merged
 
 FAMILY = "openai"
 """Chat and Completions carry the same usage and the same extra fields."""
@@ -50,13 +51,15 @@ def usage_body(usage: Usage) -> Json:
     return overlay(usage.details[FAMILY], counts) if FAMILY in usage.details else counts
 
 
-def finish_fields(ending: Ending, *, called: bool) -> Json:
+def finish_fields(request: Request, ending: Ending, *, called: bool) -> Json:
     if ending.cause.at_limit:
         reason = "length"  # Also after a call: a client runs any call that is reported as finished.
     elif ending.cause is Cause.GUARDRAIL:
         reason = "content_filter"
+    elif called:
+        reason = "function_call" if request.delivery.as_function_call else "tool_calls"
     else:
-        reason = "tool_calls" if called else "stop"
+        reason = "stop"
     return {"finish_reason": reason, "stop_reason": ending.matched, "ending": ending}
 
 
@@ -70,24 +73,31 @@ def envelope(request: Request, prefix: str, kind: str) -> Json:
     }
 
 
-def extras(choice: Choice, place: str) -> Json:
-    """Streamed fields, added up as clients add them: within a choice, texts and lists grow."""
+def extras(choice: Choice, place: str, call_index: int | None = None) -> Json:
+    """Streamed fields, added up. Those of the message come in pieces; others come again whole."""
+    fragments = [
+        event.fields
+        for event in choice.events
+        if isinstance(event, Extra)
+        and (event.protocol, event.place, event.call_index) == (FAMILY, place, call_index)
+    ]
+    if fragments and place == "message":
+        whole: Json = merged(fragments)
+        return whole
     fields: Json = {}
-    for event in choice.events:
-        if isinstance(event, Extra) and (event.protocol, event.place) == (FAMILY, place):
-            for key, value in event.fields.items():
-                grows = isinstance(value, list) or (place == "message" and isinstance(value, str))
-                if grows and place != "reply" and type(fields.get(key)) is type(value):
-                    fields[key] += value
-                else:
-                    fields[key] = copy.copy(value)
+    for key, value in (item for fragment in fragments for item in fragment.items()):
+        if place == "choice" and isinstance(value, list) and isinstance(fields.get(key), list):
+            fields[key] += value
+        else:
+            fields[key] = copy.copy(value)
     return fields
 
 
-def whole_reply(head: Json, result: Result, bodies: Iterable[Json]) -> Json:
+def whole_reply(request: Request, head: Json, result: Result, bodies: Iterable[Json]) -> Json:
     choices = [
         extras(choice, "choice")
-        | {"index": index, **body, **finish_fields(choice.ending, called=bool(choice.tool_calls))}
+        | {"index": index, **body}
+        | finish_fields(request, choice.ending, called=bool(choice.tool_calls))
         for index, (choice, body) in enumerate(zip(result.choices, bodies, strict=True))
     ]
     found = reply_fields(event for choice in result.choices for event in choice.events)
@@ -160,7 +170,9 @@ class ChunkWriter(ABC):
                 self._failed = True
                 return self._error(error)
             case End():
-                finish = finish_fields(event.ending, called=event.choice in self._called)
+                finish = finish_fields(
+                    self._request, event.ending, called=event.choice in self._called
+                )
                 return self._chunk(event.choice, self._empty() | finish)
             case Logprobs():
                 self._logprobs.setdefault(event.choice, []).extend(event.entries)
@@ -178,6 +190,9 @@ class ChunkWriter(ABC):
         if self._failed or not last:
             return DONE
         return frame(self._head | {"choices": [], **last}) + DONE
+
+    def name_model(self, name: str) -> None:
+        self._head["model"] = name
 
     def keep_alive(self) -> bytes:
         return b": keep-alive\n\n"

@@ -41,7 +41,7 @@ _FOREIGN = {
     "repeat_penalty": 1,
     "skip_special_tokens": True,
     "modalities": ["text"],
-    **dict.fromkeys(["audio", "web_search_options", "functions", "function_call", "documents"]),
+    **dict.fromkeys(["audio", "web_search_options", "documents"]),
     **dict.fromkeys(
         ["chat_template", "truncate_prompt_tokens", "prompt_logprobs", "prompt_embeds"]
     ),

@@ -112,6 +112,9 @@ class Writer:
         self._send(self._state["status"], response=self.response())
         return self._frames.drain()
 
+    def name_model(self, name: str) -> None:
+        self._request = self._request.with_envelope(model=name)
+
     def keep_alive(self) -> bytes:
         """Some clients' idle timers count only real events."""
         self._start()
