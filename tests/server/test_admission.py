@@ -96,7 +96,7 @@ def test_a_client_that_stops_reading_is_cut_off_and_its_place_is_freed(gateway, 
     eventually(lambda: server.call(CHAT, {})[0] == 400 and not server.upstream.open, 20)
 
 
-@pytest.mark.parametrize("limit", [{"open_requests": 2}, {"request_memory_bytes": 2100}])
+@pytest.mark.parametrize("limit", [{"open_requests": 2}, {"request_memory_bytes": 2400}])
 def test_overload_is_429_until_there_is_room_and_probes_still_answer(gateway, connect, limit):
     server = gateway(chat_reply("a"), {"limits": limit})
     held = [connect(server, 2000, b" " * 1000) for _ in range(2)]
@@ -111,7 +111,58 @@ def test_overload_is_429_until_there_is_room_and_probes_still_answer(gateway, co
 
 
 def test_choices_and_stored_responses_count_toward_the_memory(gateway):
-    server = gateway(chat_reply("a" * 30_000), {"limits": {"request_memory_bytes": 100_000}})
+    server = gateway(chat_reply("a" * 25_000), {"limits": {"request_memory_bytes": 100_000}})
     assert server.call(CHAT, {"messages": HI, "n": 100})[0] == 413
     stored = server.call("/v1/responses", {"input": "Hi"})[1]["id"]
     assert server.call(f"/v1/responses/{stored}")[0] == 413
+
+
+@pytest.mark.parametrize("limit", [{"open_requests": 16}, {"request_memory_bytes": 16_000}])
+def test_one_caller_cannot_take_all_the_places_or_memory(gateway, connect, limit):
+    server = gateway(chat_reply("a"), {"limits": limit})
+    for _ in range(20):
+        connect(server, 2000, b" " * 1000)
+    eventually(lambda: server.call(CHAT, BODY)[0] == 429)
+    assert "for this caller" in server.call(CHAT, BODY)[1]["error"]["message"]
+    assert server.call(CHAT, BODY, {"x-api-key": "another"})[0] == 200
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt": "x" * 7_700_000},
+        {"prompt": "\x01" * 500_000},
+        {"prompt": [1] * 100_000, "logprobs": 20},
+    ],
+    ids=["text", "escaped text", "logprobs"],
+)
+def test_an_echo_that_would_not_fit_is_refused_before_any_work(gateway, fields, stream):
+    server = gateway(chat_reply("a"))
+    body = fields | {"n": 128, "echo": True, "max_tokens": 0, "stream": stream}
+    status, reply = server.call("/v1/completions", body)
+    assert status == 413 and "request_memory_bytes" in reply["error"]["message"]
+    assert not server.upstream.requests
+
+
+def test_a_reply_is_charged_as_it_grows_unless_nothing_keeps_it(gateway):
+    server = gateway(chat_reply(*["x" * 1000] * 100), {"limits": {"request_memory_bytes": 100_000}})
+    assert server.call(CHAT, BODY)[0] == 413
+    with server.open("/v1/responses", {"input": "Hi", "stream": True}) as stored:
+        assert b"request_memory_bytes" in stored.read()
+    assert server.frames(CHAT, {"messages": HI})[-2]["choices"][0]["finish_reason"] == "stop"
+
+
+def test_a_large_reply_is_sent_in_pieces_that_add_up_to_the_same(saying):
+    prompts = ['é"' * 300, "b" * 900]
+    options = {"echo": True, "max_tokens": 0, "logprobs": 1}
+    server = saying("a")
+    large = server.complete(prompts, n=8, **options)
+    small = server.complete(prompts, **options)
+    assert [(choice.text, choice.logprobs) for choice in large.choices] == [
+        (choice.text, choice.logprobs) for choice in small.choices for _ in range(8)
+    ]
+
+
+def test_a_large_cookie_is_ignored(gateway):
+    assert gateway(chat_reply("a")).call(CHAT, BODY, {"Cookie": "a=" + "b" * 30_000})[0] == 200

@@ -35,3 +35,13 @@ def served(*arguments, command=LASTWORD, **environment):
                 yield server
         finally:
             process.terminate()
+
+
+def log_until(server, *words):
+    """The server's next log lines, up to the first that has any of the words."""
+    lines = []
+    for line in server.process.stderr:
+        lines.append(line)
+        if any(word in line for word in words):
+            return "".join(lines)
+    raise AssertionError(f"the server stopped: {lines}")

@@ -25,6 +25,7 @@ from lastword.protocols.codec import checked
 from lastword.server.access import Access
 from lastword.server.app import make_app
 from lastword.server.config import Config
+from lastword.server.keys import named_keys, plain_keys
 from lastword.server.listener import listening
 from lastword.server.models import registry_of
 from lastword.settings import Policy
@@ -81,14 +82,15 @@ async def hosted(app, tls=None):
 
 
 @contextmanager
-def serving(backend=None, keys=(), policy=None, no_auth=False, **config):
+def serving(backend=None, keys=(), policy=None, no_auth=False, key_tables=None, **config):
     """Serves a backend, some by name, or else the config's own models."""
-    config = checked(config | {"port": 0}, Config)
+    config = checked(config | {"port": 0, "keys": key_tables or {}}, Config)
     backends = backend if isinstance(backend, dict) else {"model": backend}
     enforced = checked(policy or {}, Policy)
     entries = {name: Entry(model, enforced) for name, model in backends.items()}
     registry = Registry(entries) if backend else registry_of(config)
-    access = Access(keys, config.allowed_origins, no_auth=no_auth)
+    named = named_keys(config.keys, registry.names)
+    access = Access([*plain_keys(keys), *named], config.allowed_origins, no_auth=no_auth)
     app = make_app(registry, config, access, [EXTENSION])
     with in_thread(listening(app, config)) as url:
         server = Server(url, backend)

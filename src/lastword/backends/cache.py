@@ -38,6 +38,7 @@ class Cached:
         self._source = source
 
     def fingerprint(self, request: Request) -> object:
+        request = request.untraced()
         return request.envelope.caller, request.envelope.model, self._source.fingerprint(request)
 
     async def generate(self, request: Request, control: Control) -> Stream:

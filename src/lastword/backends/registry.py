@@ -1,24 +1,29 @@
-"""The models that a server offers, by name. A request holds its model through a lease."""
+"""The models that a server offers, by name. A request holds its model through a lease.
 
-import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+A registry's names never change. A reload makes a new registry, which takes over the models that have
+not changed, and a model is closed with the last registry that offers it.
+"""
+
+import copy
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from lastword.backends.model import Model
+from lastword.backends.residency import Loader as Loader
+from lastword.backends.residency import Residency
 from lastword.core.errors import RequestError
 from lastword.settings import Policy
 
 ANY_NAME = "*"
 """The entry that takes every name which no other has, and passes the name on."""
 
-Loader: TypeAlias = Callable[[], Model]
-"""The slow work of loading a model."""
-
 
 class Entry(NamedTuple):
     source: Model | Loader
     policy: Policy
+    idle_seconds: float | None = None
+    """If given, the model is loaded at its first use, and unloaded after this long without one."""
 
 
 class Lease(NamedTuple):
@@ -34,51 +39,89 @@ class Registry:
     def __init__(self, entries: Mapping[str, Entry]) -> None:
         self.names = list(entries)
         self.policies = {name: entry.policy for name, entry in entries.items()}
-        self.loaded: dict[str, Model] = {}
-        self.loaders: dict[str, Loader] = {}
-        for name, (source, _) in entries.items():
-            if isinstance(source, Model):
-                self.loaded[name] = source
-            else:
-                self.loaders[name] = source
-        self._has_loaded = {name: asyncio.Event() for name in self.loaders}
+        self._residencies = {
+            name: Residency(name, entry.source, entry.idle_seconds)
+            for name, entry in entries.items()
+        }
+        self._allowed: Collection[str] | None = None
+        self._closed = False
 
     @property
     def ready(self) -> bool:
-        return all(name in self.loaded and self.loaded[name].ready for name in self.names)
+        return all(residency.ready for residency in self._residencies.values())
 
-    def provide(self, name: str, model: Model) -> None:
-        """A loader has finished."""
-        self.loaded[name] = model
-        self._has_loaded[name].set()
+    @property
+    def loaded(self) -> dict[str, Model]:
+        return {name: each.model for name, each in self._residencies.items() if each.model}
+
+    def restricted_to(self, allowed: Collection[str] | None) -> "Registry":
+        """The same models as one key sees them: it cannot list or lease any other."""
+        if allowed is None:
+            return self
+        view = copy.copy(self)
+        view._allowed = allowed
+        return view
+
+    def allows(self, name: str) -> bool:
+        """A name that goes to the entry `*` is allowed either by itself or by `*`."""
+        if self._allowed is None:
+            return True
+        entry = self.entry_for(name)
+        return entry in self._allowed or (entry == ANY_NAME and name in self._allowed)
+
+    def entry_for(self, name: str) -> str | None:
+        if name in self._residencies:
+            return name
+        if ANY_NAME in self._residencies:
+            return ANY_NAME
+        return self.names[0] if len(self.names) == 1 else None
+
+    def resolve(self, name: str) -> tuple[str, str]:
+        """A requested name's entry, and the name that its reply carries. This loads nothing."""
+        entry = self.entry_for(name)
+        if entry is not None and self.allows(name):
+            return entry, name if entry == ANY_NAME else entry
+        offered = ", ".join(self.names if self._allowed is None else self._allowed) or "none"
+        if entry is None:
+            message = f"there is no model {name[:200]!r}; these are served: {offered}"
+            raise RequestError(message, "model", status=404, code="model_not_found")
+        message = f"this key may not use the model {name[:200]!r}; it may use: {offered}"
+        raise RequestError(message, "model", status=403, code="model_not_allowed")
 
     @asynccontextmanager
     async def lease(self, name: str) -> AsyncIterator[Lease]:
-        """The model that serves a requested name. If it is still loading, this waits for it."""
-        entry = self._entry_for(name)
-        if entry not in self.loaded:
-            await self._has_loaded[entry].wait()
-        if entry not in self.loaded:
-            raise RequestError("the server is stopping", status=503)
-        reply_name = name if entry == ANY_NAME else entry
-        yield Lease(entry, reply_name, self.loaded[entry], self.policies[entry])
+        """The model that serves a requested name. If it is not in memory, this waits for it."""
+        entry, reply_name = self.resolve(name)
+        residency = self._residencies[entry]
+        try:
+            yield Lease(entry, reply_name, await residency.acquire(), self.policies[entry])
+        finally:
+            residency.release()
 
     async def listed(self) -> list[str]:
         passed = await self.loaded[ANY_NAME].passed_names() if ANY_NAME in self.loaded else []
-        return [name for name in dict.fromkeys([*passed, *self.names]) if name != ANY_NAME]
+        names = dict.fromkeys([*passed, *self.names])
+        return [name for name in names if name != ANY_NAME and self.allows(name)]
+
+    def take_over(self, previous: "Registry", unchanged: Iterable[str]) -> None:
+        """Call this before any use. A model whose engine has died is not taken, so it loads anew."""
+        for name in unchanged:
+            if (residency := previous._residencies[name]).ready:
+                residency.registries += 1
+                self._residencies[name] = residency
+
+    async def load(self) -> None:
+        """Every model that does not wait for its first use."""
+        for residency in self._residencies.values():
+            if not residency.loads_on_demand:
+                await residency.load()
 
     async def close(self) -> None:
-        for has_loaded in self._has_loaded.values():
-            has_loaded.set()
-        for model in self.loaded.values():
-            await model.close()
-
-    def _entry_for(self, name: str) -> str:
-        if name in self.names:
-            return name
-        if ANY_NAME in self.names:
-            return ANY_NAME
-        if len(self.names) == 1:
-            return self.names[0]
-        message = f"there is no model {name[:200]!r}; these are served: {', '.join(self.names)}"
-        raise RequestError(message, "model", status=404, code="model_not_found")
+        if self._closed:
+            return
+        self._closed = True
+        for residency in self._residencies.values():
+            residency.registries -= 1
+        for residency in self._residencies.values():
+            if not residency.registries:
+                await residency.close()

@@ -2,8 +2,9 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import aclosing
+from typing import Any
 
 from lastword import logs
 from lastword.backends.model import Stream
@@ -23,7 +24,7 @@ from lastword.core.request import Request
 
 
 class RequestRecord:
-    """Counts and causes. None of its public fields holds text."""
+    """A request's counts and causes. Observers must take no text from `request`."""
 
     def __init__(self, request: Request) -> None:
         self.usage = Usage()
@@ -33,7 +34,8 @@ class RequestRecord:
         self.first_seconds: float | None = None
         self.status: int | None = None
         """That of its error."""
-        self._request = request
+        self._error_fields: dict[str, Any] = {}
+        self.request = request
         self._began = time.perf_counter()
         self._content_bytes = self._reasoning_bytes = 0
 
@@ -44,7 +46,7 @@ class RequestRecord:
     @property
     def causes(self) -> list[Cause]:
         """One for each choice."""
-        unfinished = self._request.choices - len(self.endings)
+        unfinished = self.request.choices - len(self.endings)
         their_cause = Cause.ERROR if self.status else Cause.CANCELLED
         return [ending.cause for ending in self.endings] + [their_cause] * unfinished
 
@@ -58,7 +60,8 @@ class RequestRecord:
                 self._reasoning_bytes += len(event.text.encode())
             elif isinstance(event, End):
                 self.endings.append(event.ending)
-                self.status = event.error.status if event.error else self.status
+                if event.error:
+                    self.fail(event.error)
             elif isinstance(event, Detections):
                 side = "output" if event.message_index is None else "input"
                 self.detections.update((found.detector_id, side) for found in event.results)
@@ -67,8 +70,11 @@ class RequestRecord:
         ):
             self.first_seconds = self.seconds
 
-    def log(self) -> None:
-        request, usage = self._request, self.usage
+    def fail(self, error: RequestError) -> None:
+        self.status, self._error_fields = error.status, error_fields(error)
+
+    def log(self, context: Mapping[str, Any]) -> None:
+        request, usage = self.request, self.usage
         for why in dict.fromkeys(e.empty_because for e in self.endings if e.empty_because):
             logs.warning(
                 "request generated tokens but no content", id=request.envelope.id, cause=why.value
@@ -80,6 +86,7 @@ class RequestRecord:
             id=request.envelope.id,
             cause=",".join(dict.fromkeys(self.causes)),
             status=self.status,
+            **self._error_fields,
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=usage.cached_tokens or None,
             completion_tokens=usage.completion_tokens,
@@ -91,22 +98,35 @@ class RequestRecord:
             if request.generation.constraint or request.generation.tool_choice.forced
             else None,
             seconds=round(self.seconds, 3),
+            **context,
         )
 
 
+def error_fields(error: RequestError) -> dict[str, Any]:
+    """Not its message, which may quote a prompt. Nor what another server said, which may too."""
+    if error.downstream:
+        return {}
+    field = error.field_path or error.param
+    return {"code": error.code, "field": field and field[:200]}
+
+
 async def logged(
-    request: Request, stream: Stream, observe: Callable[[RequestRecord], None] | None = None
+    request: Request, stream: Stream, *observers: Callable[[RequestRecord], None], **context: Any
 ) -> Stream:
+    """`context` is more fields for the log line."""
     record = RequestRecord(request)
     try:
         async with aclosing(stream):
             async for batch in stream:
                 record.add(batch)
                 yield batch
-    except Exception as error:
-        record.status = error.status if isinstance(error, RequestError) else 500
+    except RequestError as error:
+        record.fail(error)
+        raise
+    except Exception:
+        record.status = 500
         raise
     finally:
-        record.log()
-        if observe:
+        record.log(context)
+        for observe in observers:
             observe(record)

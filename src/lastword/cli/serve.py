@@ -1,5 +1,6 @@
 """`lastword serve`."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -22,6 +23,9 @@ from lastword.settings import DEFAULT_MODEL, LogFormat
 
 def serve(
     model: Model = None,
+    served_model_name: Annotated[
+        str | None, option("served-model-name", "What callers call MODEL.", "MODEL")
+    ] = None,
     upstream: Annotated[
         list[str] | None,
         option("upstream", "A base URL that ends in /v1. Repeat it for replicas."),
@@ -29,7 +33,7 @@ def serve(
     upstream_key_env: Annotated[
         str | None, option("upstream-key-env", "The variable that holds the upstream's key.")
     ] = None,
-    config: Annotated[Path | None, option("config", "A TOML file. Flags add to it.")] = None,
+    config: Annotated[Path | None, option("config", "A TOML file. SIGHUP reloads it.")] = None,
     orchestrator_config: Annotated[
         Path | None, option("orchestrator-config", "An FMS Guardrails Orchestrator's config.yaml.")
     ] = None,
@@ -46,7 +50,7 @@ def serve(
     tls_cert: Annotated[str | None, option("tls-cert", "Serve HTTPS with this PEM file.")] = None,
     tls_key: Annotated[str | None, option("tls-key", "The certificate's key.")] = None,
     workers: Annotated[int | None, option("workers", "Gateway processes on the port.", "1")] = None,
-    redis: Annotated[str | None, option("redis", "A Redis URL for the stores.")] = None,
+    redis: Annotated[str | None, option("redis", "A Redis URL for stores and limits.")] = None,
     log_format: Annotated[
         LogFormat | None, option("log-format", "How logs are written.", "text")
     ] = None,
@@ -75,8 +79,9 @@ def serve(
     from lastword.backends.registry import ANY_NAME
     from lastword.orchestrator.routes import EXTENSION
     from lastword.protocols.codec import overlay
-    from lastword.server.config import combined, read_file
+    from lastword.server.config import Config, combined, read_file, renamed
     from lastword.server.process import run
+    from lastword.server.setup import SetupSource
 
     engine = given(
         runner=runner,
@@ -101,18 +106,28 @@ def serve(
         cache={} if cache else None,
     )
     passing = given(upstream=upstream, format=format_, api_key_env=upstream_key_env)
-    with reported():
+    if not (model or upstream or config or orchestrator_config):
+        model = DEFAULT_MODEL
+    named = {model: given(format=format_)} if model else {}
+    if upstream:
+        named[ANY_NAME] = passing
+
+    def read_config() -> Config:
         table = read_file(config) if config else {}
         if orchestrator_config:
             from lastword.orchestrator.config import read_orchestrator_file
 
             table = overlay(read_orchestrator_file(orchestrator_config), table)
-        named = {ANY_NAME: passing} if upstream else {}
-        if model or not (upstream or config or orchestrator_config):
-            named = {model or DEFAULT_MODEL: given(format=format_)} | named
         whole = combined(table, flags, named, engine)
-        if engine and not any("source" in each for each in whole.models.values()):
+        return whole if served_model_name is None else renamed(whole, model, served_model_name)
+
+    with reported():
+        if engine and not any("source" in each for each in read_config().models.values()):
             typer.echo(
                 f"lastword: no model runs here, so these do nothing: {', '.join(engine)}", err=True
             )
-        run(whole, api_key or [], [EXTENSION], no_auth=no_auth)
+        # Typer takes an empty variable for an unset one, which would leave the server open.
+        has_empty_key = not (api_key or no_auth) and "LASTWORD_API_KEY" in os.environ
+        run(
+            SetupSource(read_config, [""] if has_empty_key else api_key or [], no_auth), [EXTENSION]
+        )

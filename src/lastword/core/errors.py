@@ -21,10 +21,13 @@ class RequestError(LastwordError):
         code: str | None = None,
         retry_after: str | None = None,
         downstream: bool = False,
+        field_path: str | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
         self.param = param
+        self.field_path = field_path
+        """The place within `param`, such as `messages[2].role`."""
         self.status = status
         self.code = code
         self.retry_after = retry_after

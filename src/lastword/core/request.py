@@ -25,6 +25,7 @@ Prompt: TypeAlias = str | tuple[int, ...]
 
 ANY_OBJECT: Json = {"type": "object"}
 """The schema of JSON mode."""
+_TRACE_HEADERS = ("x-request-id", "traceparent", "tracestate")
 
 
 def whole_object(text: str) -> Json | None:
@@ -205,7 +206,7 @@ class Origin(Struct, frozen=True):
     headers: Mapping[str, str] = {}
     """The protocol's own."""
     passed: Mapping[str, str] = {}
-    """Headers that the operator has chosen to pass to upstreams and detectors."""
+    """Headers for upstreams and detectors: the operator's choice, and those that trace a request."""
 
 
 class Detectors(Struct, frozen=True):
@@ -239,6 +240,12 @@ class Request(Struct, frozen=True):
 
     def with_envelope(self, **changes: Any) -> "Request":
         return replace(self, envelope=replace(self.envelope, **changes))
+
+    def untraced(self) -> "Request":
+        """Without the headers that differ for each request, and cannot change its reply."""
+        origin = self.envelope.origin
+        passed = {name: each for name, each in origin.passed.items() if name not in _TRACE_HEADERS}
+        return self.with_envelope(origin=replace(origin, passed=passed))
 
     @property
     def choices(self) -> int:

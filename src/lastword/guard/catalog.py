@@ -36,12 +36,19 @@ _ALWAYS: Json = {"pii": {"kind": "pii"}, "secrets": {"kind": "secrets"}}
 
 
 class Catalog:
-    def __init__(self, tables: Mapping[str, Json]) -> None:
+    def __init__(self, tables: Mapping[str, Json], previous: "Catalog | None" = None) -> None:
+        """A model detector that `previous` has loaded, with the same settings, is shared with it."""
         kind: Any = DetectorSettings
-        self.settings = {
+        self.settings: dict[str, DetectorSettings] = {
             n: checked(t, kind, f"detectors.{n}") for n, t in {**_ALWAYS, **tables}.items()
         }
-        self.detectors = {name: _build(name, settings) for name, settings in self.settings.items()}
+        self.detectors: dict[str, Detector] = {}
+        for name, settings in self.settings.items():
+            is_model = isinstance(settings, ModelSettings)
+            if is_model and previous and previous.settings.get(name) == settings:
+                self.detectors[name] = previous.detectors[name]
+            else:
+                self.detectors[name] = _build(name, settings)
 
     async def close(self) -> None:
         for detector in self.detectors.values():

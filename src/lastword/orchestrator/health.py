@@ -7,12 +7,12 @@ from aiohttp import web
 from lastword.backends.model import Health
 from lastword.backends.registry import ANY_NAME
 from lastword.core.events import Json
+from lastword.server.deployment import DEPLOYMENT, MODELS
 from lastword.server.exchange import json_response
-from lastword.server.service import Service
 
 
-async def info(service: Service, _: web.Request) -> web.Response:
-    models, detectors = service.registry.loaded, service.catalog.detectors
+async def info(http: web.Request) -> web.Response:
+    models, detectors = http[MODELS].loaded, http[DEPLOYMENT].catalog.detectors
     checks = {"openai" if name == ANY_NAME else name: each.health for name, each in models.items()}
     checks |= {name: detector.health for name, detector in detectors.items()}
     results = await asyncio.gather(*(check() for check in checks.values()))

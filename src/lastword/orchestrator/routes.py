@@ -22,6 +22,7 @@ from lastword.protocols.detections import detection_body
 from lastword.server import metrics
 from lastword.server.admission import TICKET
 from lastword.server.app import Extension
+from lastword.server.deployment import DEPLOYMENT
 from lastword.server.exchange import as_request_error, json_response
 from lastword.server.service import Endpoint, Service
 
@@ -85,7 +86,7 @@ def _routes(service: Service) -> list[web.RouteDef]:
         *generating,
         *detecting,
         web.post("/api/v2/text/detection/stream-content", partial(_detect_in_stream, service)),
-        web.get("/info", partial(health.info, service)),
+        web.get("/info", health.info),
     ]
 
 
@@ -169,7 +170,7 @@ def _checks(
     reporting = {name: params | {"action": "report"} for name, params in asked.items()}
     return Checks(
         (detector, Context(params, service.passed_headers(http), lambda *_: fields))
-        for detector, params in service.catalog.choose((), reporting, [kind])
+        for detector, params in http[DEPLOYMENT].catalog.choose((), reporting, [kind])
     )
 
 

@@ -67,7 +67,8 @@ def convert(value: Any, kind: type[T], param: str = "") -> T:
         path = (param + place.rpartition("`$")[2].rstrip("`")).lstrip(".")
         missing = re.search(r"missing required field `(\w+)`", problem)
         name = re.split(r"[.\[]", path)[0] or (missing and missing[1])
-        raise RequestError(f"{path}: {problem}" if path else problem, name) from None
+        message = f"{path}: {problem}" if path else problem
+        raise RequestError(message, name, field_path=path) from None
 
 
 def checked(value: Any, kind: type[T], key: str = "") -> T:

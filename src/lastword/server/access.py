@@ -1,7 +1,5 @@
 """Who may ask, from which web pages, and who is asking."""
 
-import hashlib
-import hmac
 import ipaddress
 import re
 from collections.abc import Sequence
@@ -9,9 +7,11 @@ from collections.abc import Sequence
 from aiohttp import web
 
 from lastword.core.errors import RequestError
-from lastword.server import page
+from lastword.server import page, quota
+from lastword.server.keys import Key, digest_of
 
 _OPEN_PATHS = ("/health", "/ready")
+_EXPOSED = ", ".join(["x-request-id", "request-id", "retry-after", *quota.HEADER_NAMES])
 
 
 def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
@@ -25,33 +25,31 @@ def is_loopback(host: str) -> bool:
     return (address := _address(host)) is not None and address.is_loopback
 
 
-def _digest(key: str) -> str:
-    return hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()
-
-
 class Access:
     def __init__(
-        self, keys: Sequence[str], origins: Sequence[str] = (), *, no_auth: bool = False
+        self, keys: Sequence[Key], origins: Sequence[str] = (), *, no_auth: bool = False
     ) -> None:
-        self._digests = [_digest(key) for key in keys]
+        """Of two keys with one value, the later counts."""
+        self.has_keys = bool(keys)
+        self._keys = {key.digest: key for key in keys}
         self._origins = {origin.rstrip("/").lower() for origin in origins}
         self._no_auth = no_auth
 
-    def caller(self, http: web.Request) -> str:
-        """A digest of the caller's key. Raises if the request may not be served."""
+    def caller(self, http: web.Request) -> Key:
+        """Raises if the request may not be served."""
         if http.path in _OPEN_PATHS:
-            return ""
+            return Key()
         scheme, _, token = http.headers.get("Authorization", "").partition(" ")
         bearer = token.strip() if scheme.lower() == "bearer" else ""
-        given = [_digest(key) for key in (http.headers.get("x-api-key"), bearer) if key]
-        if not self._digests:
+        given = [digest_of(key) for key in (http.headers.get("x-api-key"), bearer) if key]
+        if not self._keys:
             self._check_source(http)
-            return given[0] if given else ""
+            return Key(digest=given[0] if given else "")
         for digest in given:
-            if any(hmac.compare_digest(digest, known) for known in self._digests):
-                return digest
+            if key := self._keys.get(digest):  # Timing a digest's lookup tells nothing of a key.
+                return key
         if http.path in page.FILES:
-            return ""
+            return Key()
         raise RequestError("the API key is missing or wrong", status=401, code="invalid_api_key")
 
     def _check_source(self, http: web.Request) -> None:
@@ -74,7 +72,7 @@ class Access:
             return {}
         headers = {
             "Access-Control-Allow-Origin": origin,
-            "Access-Control-Expose-Headers": "x-request-id, request-id, retry-after",
+            "Access-Control-Expose-Headers": _EXPOSED,
             "Vary": "Origin",
         }
         if http.method == "OPTIONS":

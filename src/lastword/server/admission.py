@@ -23,28 +23,60 @@ _CHOICE_BYTES = 4096
 _GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS
 
 
+class Pool:
+    """Something that callers share. None can take it all: each leaves an eighth of what it could take.
+
+    So one caller alone gets 7/8, a second one 7/8 of the rest, and a newcomer finds room.
+    """
+
+    def __init__(self, setting: str, size: int) -> None:
+        self.most_for_one = _share(size)
+        self._setting, self._size, self._free = setting, size, size
+        self._held: dict[str, int] = {}
+
+    @property
+    def is_unused(self) -> bool:
+        return self._free == self._size
+
+    def take(self, caller: str, amount: int) -> None:
+        held = self._held.get(caller, 0)
+        if held + amount > _share(held + self._free):
+            whom = "" if amount > self._free else " for this caller"
+            message = f"the server is full{whom}: its {self._setting} is {self._size}"
+            raise RequestError(message, status=429, retry_after="1")
+        self._held[caller] = held + amount
+        self._free -= amount
+
+    def give_back(self, caller: str, amount: int) -> None:
+        self._free += amount
+        if still_held := self._held.pop(caller, 0) - amount:
+            self._held[caller] = still_held
+
+
+def _share(size: int) -> int:
+    return size - size // 8
+
+
 class Admission:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.room = limits.request_memory_bytes
+        self.memory = Pool("request_memory_bytes", limits.request_memory_bytes)
         self.stopping = False
-        self._open = 0
+        self._places = Pool("open_requests", limits.open_requests)
         self._idle = asyncio.Event()
         self._idle.set()
 
     @contextmanager
-    def ticket(self, http: web.Request) -> Iterator["Ticket"]:
-        if self._open >= self.limits.open_requests:
-            raise _overloaded(f"open_requests is {self.limits.open_requests}")
-        self._open += 1
+    def ticket(self, http: web.Request, caller: str) -> Iterator["Ticket"]:
+        self._places.take(caller, 1)
         self._idle.clear()
-        ticket = Ticket(self, http)
+        ticket = Ticket(self, http, caller)
         try:
             yield ticket
         finally:
-            self._open -= 1
-            self.room += ticket.charged
-            if not self._open:
+            self._places.give_back(caller, 1)
+            self.memory.give_back(caller, ticket.charged)
+            if self._places.is_unused:
                 self._idle.set()
 
     async def drain(self, seconds: float) -> None:
@@ -53,16 +85,15 @@ class Admission:
             await asyncio.wait_for(self._idle.wait(), seconds)
 
 
-def _overloaded(limit: str) -> RequestError:
-    return RequestError(f"the server is full: its {limit}", status=429, retry_after="1")
-
-
 class Ticket:
     """One open request's share of the memory, and the only way to its body."""
 
-    def __init__(self, admission: Admission, http: web.Request) -> None:
+    def __init__(self, admission: Admission, http: web.Request, caller: str) -> None:
         self.charged = 0
-        self._admission, self._limits, self._http = admission, admission.limits, http
+        self.reply_bytes = 0
+        """The part of that which is for the reply."""
+        self._memory, self._limits = admission.memory, admission.limits
+        self._http, self._caller = http, caller
         self._size = 0
         self._patience = self._limits.client_seconds
 
@@ -105,15 +136,20 @@ class Ticket:
     def hold_choices(self, count: int) -> None:
         self._charge(_CHOICE_BYTES * (count - 1))
 
-    def _charge(self, size: int) -> None:
-        limit = self._limits.request_memory_bytes
-        if self.charged + size > limit:
-            raise RequestError(
-                f"the request needs more memory than the limit of {limit} bytes", status=413
+    def hold_reply(self, size: int) -> None:
+        """`size` is all that the reply is known to hold so far, and not what it has added."""
+        if size > self.reply_bytes:
+            self._charge(size - self.reply_bytes, "with its reply, the request")
+            self.reply_bytes = size
+
+    def _charge(self, size: int, what: str = "the request") -> None:
+        if self.charged + size > self._memory.most_for_one:
+            message = (
+                f"{what} needs at least {self.charged + size} bytes of memory; the limit is"
+                f" {self._memory.most_for_one}, one caller's share of request_memory_bytes"
             )
-        if size > self._admission.room:
-            raise _overloaded(f"request_memory_bytes is {limit}")
-        self._admission.room -= size
+            raise RequestError(message, status=413)
+        self._memory.take(self._caller, size)
         self.charged += size
 
     async def _receive(self, reading: Awaitable[bytes]) -> bytes:

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from lastword import logs
 from lastword.backends.registry import Registry
+from lastword.backends.request_log import error_fields
 from lastword.core.errors import RequestError
 from lastword.core.events import Json
 from lastword.protocols import chat, messages
@@ -15,14 +16,20 @@ from lastword.server import metrics, page
 from lastword.server.access import Access
 from lastword.server.admission import TICKET, Admission
 from lastword.server.config import Config
+from lastword.server.deployment import DEPLOYMENT, MODELS, Deployment, Deployments
 from lastword.server.exchange import CALLER, REQUEST_ID, as_request_error, json_response
+from lastword.server.ledgers import MemoryLedger, RedisLedger
+from lastword.server.quota import Quota
 from lastword.server.routes import Routes
 from lastword.server.service import Service
+from lastword.server.visit import VISIT, Visit
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 STOP = web.AppKey[Callable[[], Awaitable[None]]]("stop")
 """Gives open requests time to finish, and ends the rest with an error."""
+DEPLOYMENTS = web.AppKey("deployments", Deployments)
+_HUNG_UP = 499
 _LAST_WORDS_SECONDS = 2.0
 """After the drain, how long a stream has to deliver its error."""
 _UNCOUNTED = {"/health", "/ready", "/metrics", *page.FILES}
@@ -41,41 +48,75 @@ class Extension(NamedTuple):
 def make_app(
     registry: Registry, config: Config, access: Access, extensions: Sequence[Extension] = ()
 ) -> web.Application:
-    service, admission = Service(registry, config), Admission(config.limits)
+    deployments = Deployments(Deployment(registry, config, access))
+    service, admission = Service(config), Admission(config.limits)
+    ledger = RedisLedger(config.redis) if config.redis else MemoryLedger()
 
     @web.middleware
     async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
+        visit = request[VISIT] = Visit(request)
+        status = _HUNG_UP
         try:
-            if admission.stopping:
-                raise RequestError("the server is stopping", status=503)
-            if access.is_preflight(request):
-                return web.Response(status=204)
-            request[CALLER] = access.caller(request)
-            if request.path in _UNCOUNTED:
-                return await handler(request)
-            with admission.ticket(request) as request[TICKET], metrics.OPEN.track_inprogress():
-                response = await handler(request)
-                await response.prepare(request)  # The ticket lasts until a slow reader has it all.
-                await response.write_eof()
-                return response
+            with deployments.hold() as deployment:
+                response = await answer(request, handler, deployment)
+            status = response.status
         except ConnectionError:
-            return web.Response(status=499)  # Nobody is left to read it.
+            response = web.Response(status=_HUNG_UP)  # Nobody is left to read it.
         except Exception as failure:
-            return _error_response(request, failure, extensions)
+            response = _error_response(request, failure, extensions)
+            status = response.status
+        finally:
+            # An idle connection keeps its last request, which must not keep a model or detector.
+            request.pop(DEPLOYMENT, None)
+            request.pop(MODELS, None)
+            if request.path not in _UNCOUNTED:
+                metrics.REQUESTS.labels(visit.key.name, visit.model, visit.route, status).inc()
+        return response
+
+    async def answer(
+        http: web.Request, handler: Handler, deployment: Deployment
+    ) -> web.StreamResponse:
+        if admission.stopping:
+            raise RequestError("the server is stopping", status=503)
+        if deployment.access.is_preflight(http):
+            return web.Response(status=204)
+        key = http[VISIT].key = deployment.access.caller(http)
+        http[CALLER], http[DEPLOYMENT] = key.digest, deployment
+        http[MODELS] = deployment.registry.restricted_to(key.settings.models)
+        if http.path in _UNCOUNTED:
+            return await handler(http)
+        with admission.ticket(http, key.digest) as http[TICKET], metrics.OPEN.track_inprogress():
+            is_limited = key.settings.has_limits and http.method == "POST"
+            response = await (within_quota(http, handler) if is_limited else handler(http))
+            await response.prepare(http)  # The ticket lasts until a slow reader has it all.
+            await response.write_eof()
+            return response
+
+    async def within_quota(http: web.Request, handler: Handler) -> web.StreamResponse:
+        quota = http[VISIT].quota = Quota(http[VISIT].key, ledger)
+        try:
+            await quota.admit()
+            return await handler(http)
+        finally:
+            await quota.settle()
 
     async def add_headers(http: web.Request, response: web.StreamResponse) -> None:
-        request_id = http.get(REQUEST_ID) or secrets.token_hex(12)
-        ids = {"x-request-id": request_id, "request-id": request_id}
-        response.headers.update(ids | access.cors_headers(http))
+        visit = http.get(VISIT) or Visit(http)  # aiohttp refuses a bad `Expect` before `admit`.
+        own_id = http.get(REQUEST_ID) or secrets.token_hex(12)
+        ids = {"x-request-id": visit.caller_request_id or own_id, "request-id": own_id}
+        response.headers.update(ids | deployments.current.access.cors_headers(http))
+        if visit.quota:
+            response.headers.update(visit.quota.headers)
 
     async def stop() -> None:
         await admission.drain(config.drain_seconds)
-        await service.interrupt()
+        await deployments.close()
         await admission.drain(_LAST_WORDS_SECONDS)
         await service.close()
+        await ledger.close()
 
     app = web.Application(middlewares=[admit])
-    app[STOP] = stop
+    app[STOP], app[DEPLOYMENTS] = stop, deployments
     app.on_response_prepare.append(add_headers)
     app.on_startup.append(service.try_store)
     app.add_routes(Routes(service).table())
@@ -88,12 +129,12 @@ def _error_response(
     http: web.Request, failure: Exception, extensions: Sequence[Extension]
 ) -> web.Response:
     error = as_request_error(failure)
-    resource = http.match_info.route.resource
-    route = resource.canonical if resource else "unknown"  # The path itself is a caller's text.
-    metrics.ERRORS.labels(route, error.status).inc()
+    visit = http[VISIT]
+    metrics.ERRORS.labels(visit.route, error.status).inc()
     if REQUEST_ID not in http:  # Or else the request log has it.
         http[REQUEST_ID] = secrets.token_hex(12)
-        logs.info("request refused", id=http[REQUEST_ID], route=route, status=error.status)
+        fields = error_fields(error) | visit.log_fields() | {"path": http.path[:200]}
+        logs.info("request refused", id=http[REQUEST_ID], status=error.status, **fields)
     headers = {"Retry-After": error.retry_after} if error.retry_after else {}
     for extension in extensions:
         if http.path.startswith(extension.prefix):

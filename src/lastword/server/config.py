@@ -31,6 +31,8 @@ RedisUrl = Annotated[str, shaped(r"^(rediss?|unix)://", "a URL such as redis://H
 class LocalSettings(EngineSettings, frozen=True, kw_only=True, forbid_unknown_fields=True):
     source: str
     detectors: Policy = Policy()
+    idle_seconds: Seconds | None = None
+    """Load the model at its first use, and unload it after this long without one."""
 
 
 class Retention(Struct, frozen=True, forbid_unknown_fields=True):
@@ -63,6 +65,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """One of those headers, in lower case, whose value goes on as a bearer token instead."""
     models: dict[str, Json] = {}
     detectors: dict[str, Json] = {}
+    keys: dict[str, Json] = {}
 
     def model_settings(self) -> dict[str, LocalSettings | UpstreamSettings]:
         return {name: _model(name, table) for name, table in self.models.items()}
@@ -90,6 +93,17 @@ def combined(table: Json, flags: Json, named: dict[str, Json], engine: Json) -> 
         models[name] = models.get(name, {} if name == ANY_NAME else {"source": name}) | given
     local = {name: each | engine for name, each in models.items() if "source" in each}
     return replace(config, models=models | local)
+
+
+def renamed(config: Config, model: str | None, served_name: str) -> Config:
+    """`model` is the one that the command line names."""
+    if model is None:
+        raise LastwordError("--served-model-name names a local model, so give one to serve")
+    is_taken = served_name != model and served_name in config.models
+    if is_taken or served_name.strip() in ("", ANY_NAME):
+        raise LastwordError(f"--served-model-name needs a name of its own, unlike {served_name!r}")
+    models = {served_name if name == model else name: each for name, each in config.models.items()}
+    return replace(config, models=models)
 
 
 def read_file(path: Path) -> Json:

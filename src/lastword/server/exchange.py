@@ -13,6 +13,8 @@ from lastword.core.errors import RequestError
 from lastword.core.events import End, Failure
 from lastword.core.request import Request
 from lastword.protocols.codec import Codec, encode
+from lastword.server import replies
+from lastword.server.admission import TICKET
 
 KEEP_ALIVE_SECONDS = 10.0
 REQUEST_ID = web.RequestKey("request_id", str)
@@ -36,7 +38,10 @@ async def respond(
     http: web.Request, codec: Codec, request: Request, stream: Stream
 ) -> web.StreamResponse:
     if not request.delivery.stream:
-        return json_response(codec.reply(request, await collect(request, stream)))
+        result = await collect(request, stream)
+        if http[TICKET].reply_bytes > replies.LARGE_BYTES:
+            return await replies.send_large(http, lambda: codec.reply(request, result))
+        return json_response(codec.reply(request, result))
     response = web.StreamResponse(headers=_STREAM_HEADERS)
     with suppress(ConnectionError):  # The client has left, and closing the stream cancels the work.
         async with aclosing(stream):

@@ -15,6 +15,9 @@ from lastword.core.errors import LastwordError
 from lastword.server.app import STOP
 from lastword.server.config import Certificate, Config
 
+_HEADER_BYTES = 32 << 10
+"""For one header. A browser sends all the cookies of a host, whichever port set them."""
+
 
 def _without_quotes(record: logging.LogRecord) -> bool:
     """aiohttp's own message quotes a header that it cannot parse, which may be a key."""
@@ -35,6 +38,7 @@ async def listening(app: web.Application, config: Config) -> AsyncIterator[str]:
         handler_cancellation=True,
         auto_decompress=False,
         access_log=None,
+        max_field_size=_HEADER_BYTES,
         logger=_CONNECTIONS,
         keepalive_timeout=config.limits.client_seconds,  # This also bounds the wait for headers.
         shutdown_timeout=0.2,

@@ -35,13 +35,19 @@ DETECTIONS = Counter("detections", "What detectors found.", ["detector", "side"]
 FAILURES = Counter("upstream_failures", "Tries that a replica failed.", ["model"], **_NAMED)
 _LOOKUPS = Counter("response_cache_lookups", "Hits and misses.", ["result"], **_NAMED)
 ERRORS = Counter("http_errors", "Replies with an error status.", ["route", "status"], **_NAMED)
+REQUESTS = Counter(
+    "requests", "By HTTP status, once ended.", ["key", "model", "route", "status"], **_NAMED
+)
+_KEY_TOKENS = Counter("key_tokens", "Who used them.", ["key", "model", "route", "kind"], **_NAMED)
+KEY_REFUSALS = Counter("key_refusals", "A key was at its limit.", ["key", "limit"], **_NAMED)
 OPEN = Gauge("open_requests", "Requests in hand.", multiprocess_mode="livesum", **_NAMED)
 
 
 class Observer:
     """Counts one request."""
 
-    def __init__(self, model: str, *, repairing: bool) -> None:
+    def __init__(self, model: str, *, key: str, route: str, repairing: bool) -> None:
+        self._key, self._route = key, route
         self._model, self._repairing = model, repairing
 
     def looked_up(self, hit: bool) -> None:
@@ -73,6 +79,7 @@ class Observer:
         for kind, count in tokens.items():
             if count > 0:
                 _TOKENS.labels(model, kind).inc(count)
+                _KEY_TOKENS.labels(self._key, model, self._route, kind).inc(count)
         for labels, count in record.detections.items():
             DETECTIONS.labels(*labels).inc(count)
         if record.first_seconds is not None:

@@ -11,12 +11,11 @@ from lastword.upstream.client import Upstream
 
 
 def registry_of(config: Config) -> Registry:
-    return Registry(
-        {
-            name: Entry(_source(name, settings, config), settings.detectors)
-            for name, settings in config.model_settings().items()
-        }
-    )
+    entries = {}
+    for name, settings in config.model_settings().items():
+        idle_seconds = settings.idle_seconds if isinstance(settings, LocalSettings) else None
+        entries[name] = Entry(_source(name, settings, config), settings.detectors, idle_seconds)
+    return Registry(entries)
 
 
 def _source(

@@ -1,15 +1,13 @@
-"""Starting a server, loading its models behind it, and stopping it."""
+"""Starting a server, loading its models behind it, reloading it, and stopping it."""
 
 import asyncio
-import concurrent.futures
 import gc
 import multiprocessing
 import os
 import resource
 import signal
 import sys
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -17,69 +15,56 @@ import uvloop
 from aiohttp import web
 
 from lastword import logs
-from lastword.backends.model import Model
-from lastword.backends.registry import Registry
-from lastword.core.errors import LastwordError
-from lastword.server.access import Access, is_loopback
-from lastword.server.app import Extension, make_app
+from lastword.server.app import DEPLOYMENTS, Extension, make_app
 from lastword.server.config import Config
+from lastword.server.deployment import Deployments
 from lastword.server.listener import listening
 from lastword.server.models import registry_of
-from lastword.server.workers import run_workers
-from lastword.settings import secret
+from lastword.server.setup import Setup, SetupSource, surviving_a_failed_reload
+from lastword.server.workers import Inbox, run_workers
 
 
-def run(
-    config: Config, keys: Sequence[str], extensions: Sequence[Extension], *, no_auth: bool
-) -> None:
+def run(source: SetupSource, extensions: Sequence[Extension]) -> None:
     """Serve until SIGINT or SIGTERM."""
-    if not all(key.strip() for key in keys):
-        raise LastwordError("--api-key is empty")
-    listed = (secret(config.api_keys_env, "api_keys_env") or "").split(",")
-    keys = [key.strip() for key in (*keys, *listed) if key.strip()]
-    if not (keys or no_auth or is_loopback(config.host)):
-        raise LastwordError(f"anyone could reach {config.host}: give --api-key, or else --no-auth")
-    if not (config.models or config.detectors):
-        raise LastwordError(
-            "there is no model to serve: name one, an --upstream, or some in the config"
-        )
-    access = Access(keys, config.allowed_origins, no_auth=no_auth)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
+    setup = source.read()
     with suppress(ValueError):  # A stream takes two sockets, and the usual soft limit is 1,024.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    if config.workers == 1:
-        _work(access, extensions, config)
+    if setup.config.workers == 1:
+        _work(extensions, setup, source)
     else:
-        make_app(registry_of(config), config, access)  # So a mistake is reported once.
-        run_workers(config, partial(_work, access, extensions))
+        run_workers(source, setup, partial(_work, extensions))
 
 
-def _work(access: Access, extensions: Sequence[Extension], config: Config) -> None:
+def _work(extensions: Sequence[Extension], setup: Setup, changes: SetupSource | Inbox) -> None:
+    config = setup.config
     logs.to_stderr(as_json=config.log_format == "json")
     # The engine's thread and the event loop need the GIL often and briefly. This bounds their wait
     # while a worker thread renders a long prompt or prepares a schema.
     sys.setswitchinterval(0.0005)
-    registry = registry_of(config)
-    uvloop.run(_serve(make_app(registry, config, access, extensions), registry, config))
+    app = make_app(registry_of(config), config, setup.access, extensions)
+    uvloop.run(_serve(app, config, changes))
 
 
-async def _serve(app: web.Application, registry: Registry, config: Config) -> None:
+async def _serve(app: web.Application, config: Config, changes: SetupSource | Inbox) -> None:
+    loop, deployments = asyncio.get_running_loop(), app[DEPLOYMENTS]
+    reloader = _Reloader(deployments, changes)
+
     async def load(url: str) -> None:
-        for name, loader in registry.loaders.items():
-            registry.provide(name, await _in_background(loader))
-        gc.freeze()  # What is loaded stays, so later collections need not walk it.
+        await deployments.current.registry.load()
+        gc.freeze()  # What is loaded mostly stays, so later collections need not walk it.
         logs.info(
             "ready",
             url=f"{url}/v1",
             page=f"{url}/",
-            models=",".join(registry.names) or None,
+            models=",".join(config.models) or None,
             pid=os.getpid(),
         )
-        await asyncio.Event().wait()
+        await reloader.run()
 
     async with listening(app, config) as url:
         serving = asyncio.ensure_future(load(url))
-        loop = asyncio.get_running_loop()
 
         def interrupted() -> None:
             serving.cancel()
@@ -96,16 +81,39 @@ async def _serve(app: web.Application, registry: Registry, config: Config) -> No
         logs.info("stopping", drain_seconds=config.drain_seconds)
 
 
-def _in_background(load: Callable[[], Model]) -> "asyncio.Future[Model]":
-    """In a daemon thread, so that Ctrl-C need not wait for a download."""
-    future: concurrent.futures.Future[Model] = concurrent.futures.Future()
+class _Reloader:
+    """A lone process reads the files at SIGHUP. A worker is sent what its parent has read.
 
-    def run() -> None:
-        try:
-            future.set_result(load())
-        except Exception as error:
-            future.set_exception(error)
+    Reloads run one at a time. However many are asked for during one, one more follows it.
+    """
 
-    future.set_running_or_notify_cancel()
-    threading.Thread(target=run, name="lastword-load", daemon=True).start()
-    return asyncio.wrap_future(future)
+    def __init__(self, deployments: Deployments, changes: SetupSource | Inbox) -> None:
+        self._deployments = deployments
+        self._changes = changes
+        self._asked = asyncio.Event()
+        if isinstance(changes, Inbox):
+            changes.watch(self._asked.set)
+        else:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._asked.set)
+
+    async def run(self) -> None:
+        while True:
+            await self._asked.wait()
+            self._asked.clear()
+            with surviving_a_failed_reload():
+                config, access = await self._next_setup()
+                await self._deployments.replace(config, access)
+                logs.info(
+                    "reloaded",
+                    models=",".join(config.models) or None,
+                    keys=",".join(config.keys) or None,
+                    detectors=",".join(config.detectors) or None,
+                    pid=os.getpid(),
+                )
+
+    async def _next_setup(self) -> Setup:
+        if isinstance(self._changes, Inbox):
+            return self._changes.latest
+        current = self._deployments.current
+        running = Setup(current.config, current.access)
+        return await asyncio.to_thread(self._changes.read_again, running)

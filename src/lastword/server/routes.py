@@ -7,10 +7,12 @@ from importlib.metadata import version
 
 from aiohttp import web
 
+from lastword.backends.registry import Registry
 from lastword.core.events import Json
 from lastword.protocols import chat, completions, messages, responses
 from lastword.server import metrics, page
 from lastword.server.admission import TICKET
+from lastword.server.deployment import MODELS
 from lastword.server.exchange import CALLER, json_response
 from lastword.server.service import Endpoint, Service
 from lastword.server.tokens import TokenRoutes
@@ -26,12 +28,11 @@ _ENDPOINTS = {
 class Routes:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._registry = service.registry
         self._version = version("lastword")
         self._started = int(time.time())
 
     def table(self) -> list[web.RouteDef]:
-        generate, tokens = self._service.generate, TokenRoutes(self._registry)
+        generate, tokens = self._service.generate, TokenRoutes()
         return [
             *(web.post(path, partial(generate, each)) for path, each in _ENDPOINTS.items()),
             web.post("/v1/messages/count_tokens", self.count_tokens),
@@ -60,29 +61,29 @@ class Routes:
         history = self._service.history
         return json_response(await history.delete(http.match_info["id"], http[CALLER]))
 
-    async def list_models(self, _: web.Request) -> web.Response:
-        cards = list(map(self._card, await self._registry.listed()))
+    async def list_models(self, http: web.Request) -> web.Response:
+        cards = [self._card(name, http[MODELS]) for name in await http[MODELS].listed()]
         return json_response({"object": "list", "data": cards, "has_more": False})
 
     async def show_model(self, http: web.Request) -> web.Response:
-        async with self._registry.lease(http.match_info["name"]) as lease:
-            return json_response(self._card(lease.name))
+        _, name = http[MODELS].resolve(http.match_info["name"])
+        return json_response(self._card(name, http[MODELS]))
 
     async def health(self, _: web.Request) -> web.Response:
         return json_response({"status": "alive", "lastword": self._version})
 
-    async def ready(self, _: web.Request) -> web.Response:
-        ready = self._registry.ready
+    async def ready(self, http: web.Request) -> web.Response:
+        ready = http[MODELS].ready
         return json_response({"status": "ready" if ready else "not ready"}, 200 if ready else 503)
 
-    async def metrics(self, _: web.Request) -> web.Response:
-        loads = {name: model.engine_load() for name, model in self._registry.loaded.items()}
+    async def metrics(self, http: web.Request) -> web.Response:
+        loads = {name: model.engine_load() for name, model in http[MODELS].loaded.items()}
         body = metrics.render({name: load for name, load in loads.items() if load})
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
-    def _card(self, name: str) -> Json:
+    def _card(self, name: str, models: Registry) -> Json:
         """One object that both OpenAI's and Anthropic's clients can read."""
-        context = model.context if (model := self._registry.loaded.get(name)) else None
+        context = model.context if (model := models.loaded.get(name)) else None
         return {
             "id": name,
             "object": "model",
