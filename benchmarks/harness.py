@@ -40,12 +40,12 @@ def free_port():
 
 
 @contextmanager
-def started(command, ready="/ready", port=None, **environment):
+def started(command, ready="/ready", port=None, log=subprocess.DEVNULL, **environment):
     """Runs a server that takes --host and --port, until the block ends."""
     port, began = port or free_port(), time.perf_counter()
     url = f"http://127.0.0.1:{port}"
     command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": log}
     with subprocess.Popen(command, env=os.environ | environment, **quiet) as process:
         try:
             while not _answers(url + ready):

@@ -1,17 +1,20 @@
-"""Load, abandoned requests and killed services: python -m benchmarks.soak
+"""Load, hang-ups, killed services, reloads and unloads: python -m benchmarks.soak [--rounds N]
 
 Every request that stays must get exactly one ending or one error, and nothing may be left behind.
 """
 
+import argparse
 import asyncio
 import json
 import random
 import resource
+import signal
 import sys
 import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
+from itertools import cycle
 from pathlib import Path
 
 import aiohttp
@@ -24,7 +27,7 @@ PEER = [sys.executable, "-m", "benchmarks.peers"]
 GATEWAY = """
 [models.plain]
 upstream = ["{0}/v1", "{1}/v1"]
-rest_seconds = 1
+rest_seconds = {variant}
 [models.guarded]
 upstream = ["{0}/v1", "{1}/v1"]
 detectors = {{ output = ["remote"] }}
@@ -32,11 +35,26 @@ detectors = {{ output = ["remote"] }}
 kind = "remote"
 url = "{2}"
 action = "block"
-concurrency = 64
+concurrency = 6{variant}
 [responses]
 mib = 1
+[keys.soak]
+key_env = "SOAK_KEY"
+requests_per_minute = 1_000_000
+tokens_per_minute = {variant}00_000_000
+concurrent_requests = 2000
 """
-ROUNDS = 5
+ENGINE = """
+[models.busy]
+source = "{0}"
+kv_cache_mib = 32
+max_batch = 2{variant}
+[models.idle]
+source = "{0}"
+kv_cache_mib = 32
+idle_seconds = 0.2
+"""
+KEY = {"x-api-key": "soak"}
 LEVEL = 1.10
 """Memory after the last round, as a share of that after the second, at most."""
 
@@ -50,6 +68,32 @@ class Service:
 
     def start(self):
         self.running = self._stack.enter_context(started(PEER, port=self._port))
+
+
+class Reloading:
+    """A server whose config file goes through two variants and a broken one."""
+
+    def __init__(self, stack, template, *values):
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self._config, self._log = folder / "config.toml", folder / "log"
+        self._texts = cycle([*(template.format(*values, variant=n) for n in (1, 2)), "[broken"])
+        self._config.write_text(next(self._texts))
+        log = stack.enter_context(self._log.open("w"))
+        command = [*LASTWORD, "--config", self._config]
+        running = stack.enter_context(started(command, log=log, SOAK_KEY=KEY["x-api-key"]))
+        self.url, self.process = running.url, running.process
+
+    def logged(self, event):
+        return self._log.read_text().count(f" {event}")
+
+    async def reload_until(self, task, seconds):
+        """Gives the task's result."""
+        while not task.done():
+            self._config.with_suffix(".new").write_text(next(self._texts))
+            self._config.with_suffix(".new").replace(self._config)
+            self.process.send_signal(signal.SIGHUP)
+            await asyncio.wait([task], timeout=seconds)
+        return task.result()
 
 
 def request_for(rng, models, lengths, *, stream=None):
@@ -74,7 +118,7 @@ def outcomes_of(event):
 
 async def send(session, url, protocol, body):
     try:
-        async with session.post(f"{url}/v1/{protocol}", json=body) as response:
+        async with session.post(f"{url}/v1/{protocol}", json=body, headers=KEY) as response:
             text = await response.text()
     except aiohttp.ClientError:
         return "wrong"
@@ -109,7 +153,8 @@ async def load(url, requests, width, rng, patience):
 
 
 async def gauges(server):
-    async with aiohttp.ClientSession() as session, session.get(f"{server.url}/metrics") as response:
+    url = f"{server.url}/metrics"
+    async with aiohttp.ClientSession() as session, session.get(url, headers=KEY) as response:
         families = text_string_to_metric_families(await response.text())
     values = Counter()
     for sample in (sample for family in families for sample in family.samples):
@@ -140,10 +185,12 @@ async def kill_in_turn(services):
         await asyncio.to_thread(service.start)
 
 
-async def soak(name, server, one_round):
+async def soak(name, server, one_round, rounds, seconds_between_reloads):
     before, counts, memory, began = await leftovers(server), Counter(), [], time.perf_counter()
-    for _ in range(ROUNDS):
-        counts += await one_round()
+    for _ in range(rounds):
+        running = asyncio.ensure_future(one_round())
+        counts += await server.reload_until(running, seconds_between_reloads)
+        await asyncio.sleep(3)  # For the last reload and unload.
         memory.append(server.process.memory_info().rss / 1e6)
     seconds, after = time.perf_counter() - began, await leftovers(server)
     leaked = {key: after[key] - before[key] for key in after if after[key] > before[key]}
@@ -155,59 +202,71 @@ async def soak(name, server, one_round):
         counts["error"],
         f"{counts['abandoned']} ({cancelled})",
         counts["wrong"],
+        f"{server.logged('reloaded')} ({server.logged('reload failed')})",
+        server.logged("model unloaded"),
         ", ".join(f"{each:.0f}" for each in memory),
         leaked or "none",
         f"{seconds:.0f}",
     )
-    return not counts["wrong"] and not leaked and memory[-1] <= LEVEL * memory[1]
+    is_level = memory[-1] <= LEVEL * memory[1]
+    return not counts["wrong"] and not leaked and is_level and server.logged("reloaded") > 0
 
 
-async def gateway(stack, rng):
+async def gateway(stack, rng, rounds):
     services = [Service(stack) for _ in range(3)]
-    config = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "config.toml"
-    config.write_text(GATEWAY.format(*(service.running.url for service in services)))
-    server = stack.enter_context(started([*LASTWORD, "--config", config]))
+    server = Reloading(stack, GATEWAY, *(service.running.url for service in services))
     models = ["plain"] * 4 + ["guarded"]
 
-    async def peak():
-        while (await gauges(server))["open_requests", None] < 1000:  # noqa: ASYNC110
+    async def peak(streams):
+        """On a busy machine, the first streams end before the last have opened."""
+        while not streams.done() and (await gauges(server))["open_requests", None] < 1000:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
+        return not streams.done()
 
     async def one_round():
         long = [request_for(rng, models, [150], stream=True) for _ in range(1200)]
         short = [request_for(rng, models, [3, 12, 12, 20]) for _ in range(2800)]
         streams = asyncio.ensure_future(load(server.url, long, len(long), rng, 4))
-        await asyncio.wait_for(peak(), 30)
+        if not await peak(streams):
+            print("Under 1,000 streams were open at once in this round.", file=sys.stderr)
         killing = asyncio.ensure_future(kill_in_turn([rng.choice(services[:2]), services[2]]))
         counts = await load(server.url, short, 100, rng, 0.02) + await streams
         await killing
         return counts
 
-    return await soak("Gateway", server, one_round)
+    return await soak("Gateway", server, one_round, rounds, 0.25)
 
 
-async def engine(stack, rng):
-    """The KV cache is too small for the batch, so sequences are also preempted."""
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    server = stack.enter_context(
-        started([*LASTWORD, model, "--kv-cache-mib", 32, "--max-batch", 24])
-    )
+async def engine(stack, rng, rounds):
+    """The KV cache is too small for the batch, so sequences are also preempted.
+
+    Each reload replaces the busy model, and the other is unloaded between its requests.
+    """
+    server = Reloading(stack, ENGINE, "HuggingFaceTB/SmolLM2-135M-Instruct")
 
     async def one_round():
-        requests = [request_for(rng, [model], [1, 20, 80]) for _ in range(100)]
-        return await load(server.url, requests, 40, rng, 0.6)
+        requests = [request_for(rng, ["busy"], [1, 20, 80]) for _ in range(100)]
+        busy, counts = asyncio.ensure_future(load(server.url, requests, 40, rng, 0.6)), Counter()
+        while not busy.done():
+            counts += await load(server.url, [request_for(rng, ["idle"], [5])], 1, rng, 0.3)
+            await asyncio.sleep(rng.choice([0.2, 0.6]))
+        return counts + await busy
 
-    return await soak("Engine", server, one_round)
+    return await soak("Engine", server, one_round, rounds, 2)
 
 
 async def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5, choices=range(2, 1001), metavar="N")
+    rounds = parser.parse_args().rounds
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     heads = "Requests", "One ending", "One error", "Abandoned (cancelled)", "Wrong"
+    heads += "Reloads (refused)", "Unloads"
     print_row("", *heads, "MB after each round", "Leaks", "Seconds", header=True)
     passed = True
     for part in (gateway, engine):
         with ExitStack() as stack:
-            passed &= await part(stack, random.Random(0))
+            passed &= await part(stack, random.Random(0), rounds)
     return passed
 
 

@@ -129,23 +129,21 @@ class Residency:
             self.model = None
 
     async def _unload(self, model: Model) -> None:
+        """A model's objects refer to each other, and the server may have frozen them."""
+        was_frozen = self._loader is not None and gc.get_freeze_count() > 0
+        if was_frozen:
+            gc.unfreeze()
         try:
             await model.close()
         except Exception:
             logs.exception("a model failed to close", model=self._name)
         if self._loader:
             del model
-            _collect_garbage()
+            gc.unfreeze()  # Another unload may have ended meanwhile.
+            gc.collect()
             logs.info("model unloaded", model=self._name)
-
-
-def _collect_garbage() -> None:
-    """A model's objects refer to each other, and the server may have frozen them."""
-    was_frozen = gc.get_freeze_count() > 0
-    gc.unfreeze()
-    gc.collect()
-    if was_frozen:
-        gc.freeze()
+        if was_frozen:
+            gc.freeze()
 
 
 def in_background(load: Callable[[], T]) -> "asyncio.Future[T]":
