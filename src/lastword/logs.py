@@ -10,14 +10,15 @@ from typing import Any
 import msgspec
 
 LOGGER = logging.getLogger("lastword")
+_SEPARATORS = frozenset(' "=')
 
 
 def _line(event: str, fields: dict[str, Any]) -> str:
     """A value with anything but plain characters is quoted, so it cannot forge a field or a line."""
     parts = [event]
     for key, value in fields.items():
-        plain = isinstance(value, str) and value.isprintable() and not {*value} & {*' "='}
         if value is not None:
+            plain = isinstance(value, str) and value.isprintable() and _SEPARATORS.isdisjoint(value)
             parts.append(f"{key}={value if plain else msgspec.json.encode(value).decode()}")
     return " ".join(parts)
 

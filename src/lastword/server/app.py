@@ -70,7 +70,8 @@ def make_app(
             request.pop(DEPLOYMENT, None)
             request.pop(MODELS, None)
             if request.path not in _UNCOUNTED:
-                metrics.REQUESTS.labels(visit.key.name, visit.model, visit.route, status).inc()
+                labels = visit.key.name, visit.model, visit.route, status
+                metrics.series(metrics.REQUESTS, *labels).inc()
         return response
 
     async def answer(

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import prometheus_client as prometheus
@@ -43,6 +44,12 @@ KEY_REFUSALS = Counter("key_refusals", "A key was at its limit.", ["key", "limit
 OPEN = Gauge("open_requests", "Requests in hand.", multiprocess_mode="livesum", **_NAMED)
 
 
+@cache
+def series(metric: Counter | Histogram, *labels: object) -> Any:
+    """For those that every request counts: `labels` checks its arguments and locks each time."""
+    return metric.labels(*labels)
+
+
 class Observer:
     """Counts one request."""
 
@@ -57,7 +64,7 @@ class Observer:
     def __call__(self, record: RequestRecord) -> None:
         model = self._model
         for cause in record.causes:
-            _ENDINGS.labels(model, cause.value).inc()
+            series(_ENDINGS, model, cause.value).inc()
         for ending in record.endings:
             if ending.empty_because:
                 _EMPTY.labels(model, ending.empty_because.value).inc()
@@ -78,13 +85,13 @@ class Observer:
         }
         for kind, count in tokens.items():
             if count > 0:
-                _TOKENS.labels(model, kind).inc(count)
-                _KEY_TOKENS.labels(self._key, model, self._route, kind).inc(count)
+                series(_TOKENS, model, kind).inc(count)
+                series(_KEY_TOKENS, self._key, model, self._route, kind).inc(count)
         for labels, count in record.detections.items():
             DETECTIONS.labels(*labels).inc(count)
         if record.first_seconds is not None:
-            _FIRST.labels(model).observe(record.first_seconds)
-        _WHOLE.labels(model).observe(record.seconds)
+            series(_FIRST, model).observe(record.first_seconds)
+        series(_WHOLE, model).observe(record.seconds)
 
 
 class _Now(Collector):
