@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import prometheus_client as prometheus
@@ -35,13 +36,25 @@ DETECTIONS = Counter("detections", "What detectors found.", ["detector", "side"]
 FAILURES = Counter("upstream_failures", "Tries that a replica failed.", ["model"], **_NAMED)
 _LOOKUPS = Counter("response_cache_lookups", "Hits and misses.", ["result"], **_NAMED)
 ERRORS = Counter("http_errors", "Replies with an error status.", ["route", "status"], **_NAMED)
+REQUESTS = Counter(
+    "requests", "By HTTP status, once ended.", ["key", "model", "route", "status"], **_NAMED
+)
+_KEY_TOKENS = Counter("key_tokens", "Who used them.", ["key", "model", "route", "kind"], **_NAMED)
+KEY_REFUSALS = Counter("key_refusals", "A key was at its limit.", ["key", "limit"], **_NAMED)
 OPEN = Gauge("open_requests", "Requests in hand.", multiprocess_mode="livesum", **_NAMED)
+
+
+@cache
+def series(metric: Counter | Histogram, *labels: object) -> Any:
+    """For those that every request counts: `labels` checks its arguments and locks each time."""
+    return metric.labels(*labels)
 
 
 class Observer:
     """Counts one request."""
 
-    def __init__(self, model: str, *, repairing: bool) -> None:
+    def __init__(self, model: str, *, key: str, route: str, repairing: bool) -> None:
+        self._key, self._route = key, route
         self._model, self._repairing = model, repairing
 
     def looked_up(self, hit: bool) -> None:
@@ -51,7 +64,7 @@ class Observer:
     def __call__(self, record: RequestRecord) -> None:
         model = self._model
         for cause in record.causes:
-            _ENDINGS.labels(model, cause.value).inc()
+            series(_ENDINGS, model, cause.value).inc()
         for ending in record.endings:
             if ending.empty_because:
                 _EMPTY.labels(model, ending.empty_because.value).inc()
@@ -72,12 +85,13 @@ class Observer:
         }
         for kind, count in tokens.items():
             if count > 0:
-                _TOKENS.labels(model, kind).inc(count)
+                series(_TOKENS, model, kind).inc(count)
+                series(_KEY_TOKENS, self._key, model, self._route, kind).inc(count)
         for labels, count in record.detections.items():
             DETECTIONS.labels(*labels).inc(count)
         if record.first_seconds is not None:
-            _FIRST.labels(model).observe(record.first_seconds)
-        _WHOLE.labels(model).observe(record.seconds)
+            series(_FIRST, model).observe(record.first_seconds)
+        series(_WHOLE, model).observe(record.seconds)
 
 
 class _Now(Collector):

@@ -11,12 +11,12 @@ from lastword.upstream.client import Upstream
 
 
 def registry_of(config: Config) -> Registry:
-    return Registry(
-        {
-            name: Entry(_source(name, settings, config), settings.detectors, settings.fallback)
-            for name, settings in config.model_settings().items()
-        }
-    )
+    entries = {}
+    for name, settings in config.model_settings().items():
+        idle_seconds = settings.idle_seconds if isinstance(settings, LocalSettings) else None
+        source = _source(name, settings, config)
+        entries[name] = Entry(source, settings.detectors, idle_seconds, settings.fallback)
+    return Registry(entries)
 
 
 def _source(

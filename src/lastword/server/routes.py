@@ -11,6 +11,7 @@ from lastword.core.events import Json
 from lastword.protocols import chat, completions, messages, responses
 from lastword.server import metrics, page
 from lastword.server.admission import TICKET
+from lastword.server.deployment import MODELS
 from lastword.server.exchange import CALLER, json_response
 from lastword.server.service import Endpoint, Service
 from lastword.server.tokens import TokenRoutes
@@ -26,7 +27,6 @@ _ENDPOINTS = {
 class Routes:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._registry = service.registry
         self._version = version("lastword")
         self._started = int(time.time())
 
@@ -60,24 +60,23 @@ class Routes:
         history = self._service.history
         return json_response(await history.delete(http.match_info["id"], http[CALLER]))
 
-    async def list_models(self, _: web.Request) -> web.Response:
-        cards = [self._card(*each) for each in (await self._registry.listed()).items()]
+    async def list_models(self, http: web.Request) -> web.Response:
+        cards = [self._card(*each) for each in (await http[MODELS].listed()).items()]
         return json_response({"object": "list", "data": cards, "has_more": False})
 
     async def show_model(self, http: web.Request) -> web.Response:
-        async with self._registry.lease(http.match_info["name"]) as lease:
-            context = await lease.model.context_length(lease.name)
-            return json_response(self._card(lease.name, context))
+        _, name = http[MODELS].resolve(http.match_info["name"])
+        return json_response(self._card(name, await http[MODELS].context_length(name)))
 
     async def health(self, _: web.Request) -> web.Response:
         return json_response({"status": "alive", "lastword": self._version})
 
-    async def ready(self, _: web.Request) -> web.Response:
-        ready = self._registry.ready
+    async def ready(self, http: web.Request) -> web.Response:
+        ready = http[MODELS].ready
         return json_response({"status": "ready" if ready else "not ready"}, 200 if ready else 503)
 
-    async def metrics(self, _: web.Request) -> web.Response:
-        loads = {name: model.engine_load() for name, model in self._registry.loaded.items()}
+    async def metrics(self, http: web.Request) -> web.Response:
+        loads = {name: model.engine_load() for name, model in http[MODELS].loaded.items()}
         body = metrics.render({name: load for name, load in loads.items() if load})
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 

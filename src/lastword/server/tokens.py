@@ -10,6 +10,7 @@ from lastword.core.request import Envelope, Request
 from lastword.protocols import chat, completions
 from lastword.protocols.codec import Count, convert
 from lastword.server.admission import TICKET
+from lastword.server.deployment import MODELS
 from lastword.server.exchange import json_response
 from lastword.server.service import Endpoint, Service
 
@@ -22,7 +23,6 @@ class _Tokens(Struct):
 class TokenRoutes:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._registry = service.registry
 
     async def tokenize(self, http: web.Request) -> web.Response:
         body = await http[TICKET].json()
@@ -32,7 +32,7 @@ class TokenRoutes:
             raise RequestError("prompt must be one text", "prompt")
         async with self._service.addressed(http, request) as (request, lease):
             if remote := lease.model.remote_tokenizing:
-                admitted = await self._service.guard(Endpoint(codec), request, lease).admit()
+                admitted = await self._service.guard(Endpoint(codec), http, request, lease).admit()
                 if admitted is None:
                     raise RequestError("a detector blocks this text from the model's upstream")
                 tokens = await remote.tokenize_remotely(admitted)
@@ -52,7 +52,7 @@ class TokenRoutes:
         return json_response({"prompt": text})
 
     async def info(self, http: web.Request) -> web.Response:
-        async with self._registry.lease(http.query.get("model", "")) as lease:
+        async with http[MODELS].lease(http.query.get("model", "")) as lease:
             return json_response(_tokenizing(lease).tokenizer_info)
 
 
