@@ -12,7 +12,7 @@ test: lint
 test-large: .venv/installed-dev
 	$(BIN)/pytest -m large $(ARGS)
 
-test-clients: .venv/installed-clients
+test-clients: .venv/installed-clients tests/vercel/node_modules
 	$(BIN)/pytest -m clients $(ARGS)
 
 test-install: .venv/installed-dev
@@ -46,4 +46,8 @@ $(BIN)/pip:
 
 .venv/installed-clients: .venv/installed-dev
 	$(BIN)/pip install --quiet --editable '.[dev,clients]'
+	touch $@
+
+tests/vercel/node_modules: tests/vercel/package.json
+	npm install --prefix tests/vercel --silent --no-package-lock --ignore-scripts
 	touch $@

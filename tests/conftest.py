@@ -109,6 +109,12 @@ def redis(tmp_path_factory):
         process.kill()
 
 
+@pytest.fixture(params=["memory", "redis"])
+def store(request):
+    """The part of a config that chooses the store."""
+    return request.getfixturevalue("redis").config if request.param == "redis" else {}
+
+
 @pytest.fixture
 def certificate(tmp_path):
     """The paths of a self-signed certificate for 127.0.0.1, and of its key."""

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -14,6 +15,7 @@ from tests.support.manual import ROOT, blocks, run_python
 
 pytestmark = pytest.mark.clients
 RECIPES = ROOT / "docs/clients.md"
+NODE_PROJECT = ROOT / "tests/vercel"
 WEATHER = "What is the weather in Oslo?"
 
 
@@ -123,6 +125,29 @@ def test_the_agents_sdk(granite, api):
                 await agents.Runner.run(agent(14, tools=tools), WEATHER)
 
     asyncio.run(run())
+
+
+def run_node(code, url):
+    if not (shutil.which("node") and (NODE_PROJECT / "node_modules").exists()):
+        pytest.skip("needs Node.js, and the packages that `make test-clients` installs")
+    code = code.replace("http://127.0.0.1:8000", url)
+    command = ["node", "--input-type=module"]
+    return subprocess.check_output(command, input=code, text=True, cwd=NODE_PROJECT)
+
+
+@pytest.mark.parametrize("code", blocks("js", RECIPES))
+def test_a_javascript_recipe_runs(code, granite):
+    assert "14" in run_node(code, granite.url)
+
+
+def test_the_vercel_ai_sdk_holds_a_tool_conversation_by_item_reference(granite):
+    printed = run_node((NODE_PROJECT / "conversation.mjs").read_text(), granite.url)
+    conversations = json.loads(printed)
+    assert list(conversations) == ["whole", "streamed"]
+    for turns in conversations.values():
+        assert [turn["cities"] for turn in turns] == [["Oslo"], ["Rome"], ["Cairo"]]
+        assert [re.search(r"\d+", turn["text"])[0] for turn in turns] == ["14", "23", "35"]
+        assert 0 < turns[1]["references"] < turns[2]["references"]
 
 
 def test_lm_eval_scores_and_generates(granite, tmp_path):

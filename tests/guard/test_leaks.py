@@ -23,6 +23,7 @@ CARD = "4111 1111 1111 1111"
 KEY = "gh" + "p_" + "Zq9x" * 9
 TRACES = re.compile(r"1111|１１１１|uff11|2671|example\.|Zq9x|kiwi|\\u006biwi|%6Biwi", re.I)
 """Found in every spelling of every value below, and nowhere else."""
+IDS_AND_TIMES = re.compile(r'[0-9a-f]{24}|(?<![\w-])[\w-]{24}(?![\w-])|"created_at":[\d.]+')
 VALUES = [
     *(
         CARD.replace(" ", gap)
@@ -80,9 +81,9 @@ class Rig:
     def __init__(self, stack, monkeypatch):
         self.stored, put = [], MemoryStore.put
 
-        async def watched(store, key, value):
-            self.stored.append(value.decode())
-            await put(store, key, value)
+        async def watched(store, caller, entry, needed=()):
+            self.stored += [record.value.decode() for record in (entry, *needed)]
+            return await put(store, caller, entry, needed)
 
         monkeypatch.setattr(MemoryStore, "put", watched)
         remote = stack.enter_context(in_thread(DetectorServer(pattern=r"kiwi\sfruit").listening()))
@@ -124,11 +125,7 @@ class Rig:
         seen += [decrypted(each).text for each in re.findall(r"lastword1:[\w+/=]+", "".join(seen))]
         self.upstream.requests.clear()
         self.stored.clear()
-        return [
-            text
-            for text in seen
-            if TRACES.search(re.sub(r'[0-9a-f]{24}|"created_at":\d+', "", text))
-        ]
+        return [text for text in seen if TRACES.search(IDS_AND_TIMES.sub("", text))]
 
 
 @pytest.fixture(scope="module")
@@ -231,10 +228,16 @@ def places(text, document):
                 )
             },
             {"tools": [{"name": "f", "input_schema": schema, "input_examples": [data]}]},
+            {"messages": user([{"type": "search_result", "source": text, "content": []}])},
+            {"messages": user([{"type": "tool_reference", "tool_name": text}])},
+            {"messages": user([{"type": "web_fetch_tool_result", "content": {"is_error": text}}])},
         ],
         "/v1/responses": [
             {"input": text},
             {"instructions": text},
+            {"input": [{"type": "web_search_call", "action": {"query": text}}]},
+            {"input": [{"type": "mcp_call", "arguments": document, "output": document}]},
+            {"input": [{"type": "shell_call_output", "output": [{"image_url": f"data:, {text}"}]}]},
             {"input": [{"type": "function_call_output", "call_id": "c", "output": document}]},
             {
                 "input": [

@@ -50,9 +50,16 @@ COMPLETION = OPENAI | {"prompt": ["a", "b"], "echo": True, "logprobs": 1}
 COMPLETION |= {"structured_outputs": {"regex": "a+", "choice": None, "grammar": None}}
 BLOCKS = [
     {"type": "thinking", "thinking": "Hm", "signature": "s"},
+    {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "q"}},
+    {"type": "web_search_tool_result", "tool_use_id": "s", "content": [{"title": "t"}]},
     {"type": "tool_use", "id": "c", "name": "f", "input": {"a": [1]}},
 ]
-RESULT = {"type": "tool_result", "tool_use_id": "c", "content": [{"type": "text", "text": "1"}]}
+FOUND = [
+    {"type": "text", "text": "1"},
+    {"type": "tool_reference", "tool_name": "f"},
+    {"type": "search_result", "source": "s", "content": "a", "citations": {"enabled": False}},
+]
+RESULT = {"type": "tool_result", "tool_use_id": "c", "content": FOUND}
 MESSAGE = GUARDED | {
     "max_tokens": 9,
     "system": [{"type": "text", "text": "Be brief."}],
@@ -97,6 +104,17 @@ BODIES = {
     "/v1/messages/count_tokens": MESSAGE,
     "/v1/responses": RESPONSE,
     "/tokenize": CHAT,
+    "/v1/responses/input_tokens": {
+        "input": [
+            {"type": "additional_tools", "tools": [{"type": "function", "name": "f"}]},
+            {"type": "web_search_call", "id": "w", "status": "completed", "action": {"query": "q"}},
+            {"type": "mcp_approval_request", "id": "a", "name": "f", "arguments": "{}"},
+            {"type": "mcp_approval_response", "approval_request_id": "a", "approve": True},
+            {"type": "computer_call_output", "call_id": "c", "output": {"text": "a"}},
+            {"type": "tool_search_output", "call_id": "t", "tools": []},
+        ],
+        "detectors": {"input": DETECTORS},
+    },
     "/detokenize": {"tokens": [1, 2], "model": "m"},
     "/api/v2/chat/completions-detection": CHAT
     | {"detectors": {"output": DETECTORS}, "logprobs": None, "top_logprobs": None},

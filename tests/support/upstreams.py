@@ -82,7 +82,7 @@ class Scripted:
 
     @asynccontextmanager
     async def listening(self):
-        app = web.Application()
+        app = web.Application(client_max_size=8 << 20)
         app.router.add_route("*", "/{path:.*}", self._answer)
         async with hosted(app) as url:
             self.url, self.port = f"{url}/v1", int(url.rpartition(":")[2])

@@ -24,6 +24,7 @@ from lastword.guard.inputs import Screening, screen
 from lastword.guard.outputs import released, with_unchecked
 from lastword.guard.remote import verdict_fields
 from lastword.protocols.codec import Codec
+from lastword.protocols.foreign import ORDINARY_OUTPUT
 from lastword.settings import Policy
 
 
@@ -150,6 +151,6 @@ def _output_checks(request: Request, catalog: Catalog, policy: Policy) -> Checks
         raise RequestError("logprobs would show text that a detector may hide", "logprobs")
     if request.delivery.needs_token_ids:
         raise RequestError("token ids would show text that a detector may hide", "return_token_ids")
-    if foreign := request.generation.foreign:
+    if foreign := [name for name in request.generation.foreign if name not in ORDINARY_OUTPUT]:
         raise RequestError(f"{foreign[0]} may give output that detectors cannot check", foreign[0])
     return checks

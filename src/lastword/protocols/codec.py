@@ -13,6 +13,7 @@ from lastword.core.errors import LastwordError, RequestError
 from lastword.core.events import Ending, Event, Json
 from lastword.core.fold import Result
 from lastword.core.request import Request
+from lastword.protocols.json_text import without_lone_surrogates
 from lastword.protocols.passages import Detokenize, Passage
 from lastword.settings import in_words
 
@@ -52,8 +53,12 @@ class Codec:
 
 
 def decode_body(data: bytes) -> Json:
+    data = data.removeprefix(codecs.BOM_UTF8)
     try:
-        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=Json)
+        try:
+            return msgspec.json.decode(data, type=Json)
+        except msgspec.DecodeError:
+            return msgspec.json.decode(without_lone_surrogates(data), type=Json)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise RequestError(f"the body is not a JSON object: {error}", code="invalid_json") from None
 

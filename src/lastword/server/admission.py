@@ -12,6 +12,7 @@ from lastword.core.errors import RequestError
 from lastword.core.events import Json
 from lastword.core.limits import within_depth
 from lastword.protocols.codec import decode_body
+from lastword.protocols.json_text import punctuation
 from lastword.server.limits import Limits
 
 _SLOWEST = 16 << 10
@@ -86,7 +87,8 @@ class Ticket:
 
     def decode(self, data: bytes) -> Json:
         """Tiny values take many times their size once decoded, so they are counted first."""
-        objects, commas = data.count(b"[") + data.count(b"{"), data.count(b",")
+        lower_limit = min(self._limits.body_brackets, self._limits.body_commas)
+        objects, commas = punctuation(data, exact_above=lower_limit)
         for count, limit, what in (
             (objects, self._limits.body_brackets, "opening brackets"),
             (commas, self._limits.body_commas, "commas"),

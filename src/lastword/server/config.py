@@ -36,6 +36,8 @@ class LocalSettings(EngineSettings, frozen=True, kw_only=True, forbid_unknown_fi
 class Retention(Struct, frozen=True, forbid_unknown_fields=True):
     seconds: Seconds = 3600
     mib: Positive = 64
+    shares: Positive = 4
+    """How many keys can fill their room at once."""
 
 
 class Certificate(Struct, frozen=True, forbid_unknown_fields=True):

@@ -33,32 +33,44 @@ def json_response(
 
 
 async def respond(
-    http: web.Request, codec: Codec, request: Request, stream: Stream
+    http: web.Request, codec: Codec, request: Request, stream: Stream, headers: dict[str, str]
 ) -> web.StreamResponse:
+    """The stream may add to `headers` until its first batch."""
     if not request.delivery.stream:
-        return json_response(codec.reply(request, await collect(request, stream)))
+        return json_response(codec.reply(request, await collect(request, stream)), headers=headers)
     response = web.StreamResponse(headers=_STREAM_HEADERS)
     with suppress(ConnectionError):  # The client has left, and closing the stream cancels the work.
         async with aclosing(stream):
-            await _relay(http, response, codec, request, stream)
+            await _relay(http, response, codec, request, stream, headers)
     return response
 
 
 async def _relay(
-    http: web.Request, response: web.StreamResponse, codec: Codec, request: Request, stream: Stream
+    http: web.Request,
+    response: web.StreamResponse,
+    codec: Codec,
+    request: Request,
+    stream: Stream,
+    headers: dict[str, str],
 ) -> None:
     """Headers wait for the first batch or keep-alive, so that a refusal can be an HTTP error."""
     writer, quiet, opened = codec.writer(request), True, False
 
+    async def send_headers() -> None:
+        nonlocal opened
+        if not opened:
+            opened = True
+            response.headers.update(headers)
+        await response.prepare(http)
+
     async def keep_alive() -> None:
-        nonlocal quiet, opened
+        nonlocal quiet
         with suppress(ConnectionError):
             while True:
                 quiet = True
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
                 if quiet:
-                    opened = True
-                    await response.prepare(http)
+                    await send_headers()
                     await response.write(writer.keep_alive())
 
     pinger = asyncio.ensure_future(keep_alive())
@@ -66,8 +78,7 @@ async def _relay(
     try:
         async for batch in stream:
             if not opened:
-                opened = True
-                await response.prepare(http)
+                await send_headers()
             if data := writer.write(batch):
                 quiet = False
                 await response.write(data)  # A slow client slows the upstream too.
@@ -80,7 +91,7 @@ async def _relay(
         last = writer.write([End(0, Failure.of(error))])
     finally:
         pinger.cancel()
-    await response.prepare(http)
+    await send_headers()
     await response.write_eof(last + writer.close())
 
 

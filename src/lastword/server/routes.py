@@ -35,6 +35,7 @@ class Routes:
         return [
             *(web.post(path, partial(generate, each)) for path, each in _ENDPOINTS.items()),
             web.post("/v1/messages/count_tokens", self.count_tokens),
+            web.post("/v1/responses/input_tokens", self.count_response_tokens),
             web.get("/v1/responses/{id}", self.get_response),
             web.delete("/v1/responses/{id}", self.delete_response),
             web.get("/v1/models", self.list_models),
@@ -51,6 +52,10 @@ class Routes:
     async def count_tokens(self, http: web.Request) -> web.Response:
         count = await self._service.count_tokens(Endpoint(messages.COUNTING_CODEC), http)
         return json_response({"input_tokens": count})
+
+    async def count_response_tokens(self, http: web.Request) -> web.Response:
+        count = await self._service.count_tokens(_ENDPOINTS["/v1/responses"], http)
+        return json_response({"object": "response.input_tokens", "input_tokens": count})
 
     async def get_response(self, http: web.Request) -> web.Response:
         history = self._service.history

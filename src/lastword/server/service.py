@@ -8,21 +8,21 @@ from typing import NamedTuple
 from aiohttp import web
 from msgspec.structs import replace
 
-from lastword.backends.cache import Cached
+from lastword.backends import cache
 from lastword.backends.registry import Lease, Registry
 from lastword.backends.request_log import logged
-from lastword.backends.stores import MemoryStore, RedisStore, Store
+from lastword.backends.stores import MemoryStore, RedisStore, Room, Store
 from lastword.core.errors import RequestError
+from lastword.core.events import Json
 from lastword.core.request import Request
 from lastword.guard.catalog import Catalog
 from lastword.guard.guard import Guard
 from lastword.protocols.codec import Codec
 from lastword.protocols.detections import with_detectors
-from lastword.server import exchange, metrics
+from lastword.server import exchange, history, metrics
 from lastword.server.admission import TICKET
 from lastword.server.config import Config, Retention
 from lastword.server.exchange import CALLER, REQUEST_ID
-from lastword.server.history import History, with_earlier_items
 
 _PROTOCOL_HEADERS = ("anthropic-version", "anthropic-beta")
 
@@ -43,30 +43,32 @@ class Service:
         for name, policy in registry.policies.items():
             self.catalog.check_policy(policy, f"models.{name}.detectors")
         self._config = config
-        self._cache = self._store(config.cache) if config.cache else None
-        self.history = History(self._store(config.responses))
+        self._cache = self._store(cache.PREFIX, config.cache) if config.cache else None
+        self.history = history.History(self._store(history.PREFIX, config.responses))
 
     async def generate(self, endpoint: Endpoint, http: web.Request) -> web.StreamResponse:
         ticket = http[TICKET]
-        body = await ticket.json()
-        earlier = []
-        if endpoint.keeps_history:
-            earlier = await self.history.earlier_items(body, http[CALLER], ticket)
-            body = with_earlier_items(body, earlier)
+        body, conversation = await self._body(endpoint, http)
         async with self._addressed(http, endpoint.codec.read(body)) as (request, lease):
             ticket.hold_choices(request.choices)
             guard = self._guard(endpoint, request, lease)
             observer = metrics.Observer(lease.entry, repairing=lease.model.repairs_endings)
-            cached = partial(Cached, self._cache, observer.looked_up) if self._cache else None
+            headers: dict[str, str] = {}
+            cached = None
+            if self._cache:
+                asked = ",".join(http.headers.getall("Cache-Control", ()))
+                cached = partial(cache.Cached, self._cache, asked, headers, observer.looked_up)
             stream = guard.generate(cached)
-            if endpoint.keeps_history:
-                stream = self.history.recorded(request, earlier, stream, lambda: guard.admitted)
+            if conversation:
+                stream = self.history.recorded(
+                    request, conversation, stream, lambda: guard.admitted
+                )
             http[REQUEST_ID] = request.envelope.id
             stream = logged(request, stream, observer)
-            return await exchange.respond(http, endpoint.codec, request, stream)
+            return await exchange.respond(http, endpoint.codec, request, stream, headers)
 
     async def count_tokens(self, endpoint: Endpoint, http: web.Request) -> int:
-        body = await http[TICKET].json()
+        body, _ = await self._body(endpoint, http)
         async with self._addressed(http, endpoint.codec.read(body)) as (request, lease):
             return await self._guard(endpoint, request, lease).count_tokens()
 
@@ -80,7 +82,7 @@ class Service:
     async def try_store(self, _: web.Application) -> None:
         """So that a wrong Redis URL is logged at the start. It may yet come up, so it is no error."""
         with suppress(RequestError):
-            await self.history.store.get("lastword:probe")
+            await self.history.store.get("", ["probe"])
 
     async def interrupt(self) -> None:
         """Whatever waits for a detector or a model ends with an error."""
@@ -90,6 +92,16 @@ class Service:
     async def close(self) -> None:
         for store in filter(None, (self._cache, self.history.store)):
             await store.close()
+
+    async def _body(
+        self, endpoint: Endpoint, http: web.Request
+    ) -> tuple[Json, history.Conversation | None]:
+        """The body, with any stored items that it refers to written into it."""
+        body = await http[TICKET].json()
+        if not endpoint.keeps_history:
+            return body, None
+        conversation = await self.history.conversation(body, http[CALLER], http[TICKET])
+        return conversation.written_into(body), conversation
 
     @asynccontextmanager
     async def _addressed(
@@ -112,10 +124,10 @@ class Service:
             request, endpoint.codec, lease.model, self.catalog, lease.policy, halts_on_report=halts
         )
 
-    def _store(self, retention: Retention) -> Store:
-        if self._config.redis:
-            return RedisStore(self._config.redis, retention.seconds, retention.mib << 20)
-        return MemoryStore(retention.seconds, retention.mib << 20)
+    def _store(self, prefix: str, retention: Retention) -> Store:
+        room = Room(retention.seconds, retention.mib << 20, retention.shares)
+        url = self._config.redis
+        return RedisStore(url, prefix, room) if url else MemoryStore(room)
 
 
 def _headers(http: web.Request, names: Sequence[str]) -> dict[str, str]:

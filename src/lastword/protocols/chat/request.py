@@ -1,6 +1,6 @@
 """A Chat Completions request."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct
 
@@ -130,11 +130,6 @@ def read(body: Json) -> Request:
         message = "continue_final_message needs a last message from the assistant"
         raise RequestError(message, "continue_final_message")
     is_prefix = wire.messages[-1].role == "assistant" and wire.messages[-1].prefix
-    budgets = (
-        wire.thinking_token_budget,
-        wire.reasoning_budget_tokens,
-        wire.thinking_budget_tokens,
-    )
     given = Input(
         messages=tuple(message.read() for message in wire.messages),
         tools=tuple(tools),
@@ -148,11 +143,35 @@ def read(body: Json) -> Request:
         foreign,
         parallel_calls=wire.parallel_tool_calls is not False,
         logprobs=wire.top_logprobs or (0 if wire.logprobs else None),
-        **effort_fields(wire.reasoning_effort),
-        show_reasoning=wire.include_reasoning is not False,
-        thinking_budget=next((b for b in budgets if b is not None and b >= 0), None),
+        **_reasoning(wire, body),
         **_tool_choice(wire.tool_choice),
     )
+
+
+def _reasoning(wire: ChatRequest, body: Json) -> Json:
+    """Other vendors' spellings count where ours are absent. Any other shape is an unknown field."""
+    theirs: Json = {}
+    for name in ("thinking", "reasoning"):
+        if isinstance(body.get(name), dict):
+            theirs |= body[name]
+    effort = wire.reasoning_effort
+    if not effort and theirs.get("effort") in get_args(Effort):
+        effort = theirs["effort"]
+    fields = effort_fields(effort)
+    if not effort:
+        by_type = {"enabled": True, "disabled": False}.get(str(theirs.get("type")))
+        switches = body.get("enable_thinking"), theirs.get("enabled"), by_type
+        fields["thinking"] = next((each for each in switches if isinstance(each, bool)), None)
+    budgets = (
+        wire.thinking_token_budget,
+        wire.reasoning_budget_tokens,
+        wire.thinking_budget_tokens,
+        theirs.get("budget_tokens"),
+        theirs.get("max_tokens"),
+    )
+    budget = next((each for each in budgets if isinstance(each, int) and each >= 0), None)
+    is_hidden = wire.include_reasoning is False or theirs.get("exclude") is True
+    return fields | {"thinking_budget": budget, "show_reasoning": not is_hidden}
 
 
 def _tool_choice(choice: ToolChoice | _Named | None) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from itertools import count
 from typing import Any
 
 from lastword.protocols import thinking
-from lastword.protocols.messages.request import has_own_content, system_parts
+from lastword.protocols.messages.blocks import groups, has_own_shape, system_parts
 from lastword.protocols.passages import (
     BodyLayout,
     Data,
@@ -18,13 +18,16 @@ from lastword.protocols.passages import (
     passages_of,
     skipped,
 )
+from lastword.protocols.sampling import SAMPLING_FIELDS
 
 _CACHE_CONTROL = Fields({"type": Skip.KEYWORD})
 
 
 def _block(block: Any) -> BodyLayout:
-    is_thinking = isinstance(block, dict) and block.get("type") in ("thinking", "redacted_thinking")
-    return thinking.BLOCK if is_thinking else _BLOCK
+    kind = block.get("type") if isinstance(block, dict) else None
+    if kind in ("thinking", "redacted_thinking"):
+        return thinking.BLOCK
+    return _SERVER_RESULT if has_own_shape(kind) else _BLOCK
 
 
 def _source(source: Any) -> BodyLayout:
@@ -36,23 +39,24 @@ def _source(source: Any) -> BodyLayout:
 _BLOCK = Fields(
     {
         "type": Skip.KEYWORD,
-        "text": Prose(),
+        **dict.fromkeys(("text", "title", "context"), Prose()),
         "content": _block,
         "source": _source,
         "input": Data("arguments"),
-        **dict.fromkeys(("id", "name", "tool_use_id"), Prose("name")),
+        **dict.fromkeys(("id", "name", "tool_name", "tool_use_id"), Prose("name")),
         "is_error": Skip.ALWAYS,
         "cache_control": _CACHE_CONTROL,
     },
     string=Prose(),
 )
+_SERVER_RESULT = Fields({**_BLOCK.known, "content": Data("other")})
 _ROLE_ONLY = Fields(skipped("role", "content"))
 _FORMAT = Fields({"type": Skip.KEYWORD, "schema": Data("schema")})
 _TOOL = Fields(
     {
         "type": Skip.KEYWORD,
         **dict.fromkeys(("name", "description"), Prose("tools")),
-        "input_schema": Data("tools"),
+        **dict.fromkeys(("input_schema", "input_examples"), Data("tools")),
         **skipped("strict", "disable_parallel_tool_use"),
         "cache_control": _CACHE_CONTROL,
     }
@@ -60,7 +64,7 @@ _TOOL = Fields(
 _REST = Fields(
     {
         **skipped("model", "system", "messages", "detectors"),
-        **skipped("max_tokens", "stream", "temperature", "top_p", "top_k"),
+        **skipped("max_tokens", "stream", *SAMPLING_FIELDS),
         "stop_sequences": Prose("other"),
         "tools": _TOOL,
         "tool_choice": _TOOL,
@@ -76,22 +80,18 @@ def passages(body: Mapping[str, Any], _: Detokenize) -> Iterator[Passage]:
     """Messages are numbered as they are read: the system text and each tool result count as one."""
     numbers = count(1 if system_parts(body.get("system")) else 0)
     yield from passages_of(0, (("system",), body.get("system"), _block))
-    number = 0
-    for index, message in enumerate(body["messages"]):
+    for index, turn in enumerate(body["messages"]):
         path: Path = ("messages", index)
-        content = message.get("content")
-        own: list[tuple[Path, Any, BodyLayout]] = [(path, message, _ROLE_ONLY)]
-        if not isinstance(content, list):
-            own.append(((*path, "content"), content, _block))
-            content = []
-        for place, block in enumerate(content):
-            entry = (*path, "content", place), block, _block
-            if block.get("type") == "tool_result":
-                number = next(numbers)
-                yield from passages_of(number, entry)
-            else:
-                own.append(entry)
-        if has_own_content(content):
-            number = next(numbers)
-        yield from passages_of(number, *own)
+        content = turn.get("content")
+        messages: list[list[tuple[Path, Any, BodyLayout]]] = [
+            [((*path, "content"), content, _block)]
+        ]
+        if isinstance(content, list):
+            messages = [
+                [((*path, "content", place), content[place], _block) for place in group.places]
+                for group in groups(turn["role"], content)
+            ]
+        messages[-1].insert(0, (path, turn, _ROLE_ONLY))
+        for values in messages:
+            yield from passages_of(next(numbers), *values)
     yield from passages_of(0, ((), body, _REST))

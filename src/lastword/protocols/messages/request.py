@@ -8,7 +8,6 @@ from msgspec import Meta, Struct
 from lastword.core.errors import RequestError
 from lastword.core.events import Json
 from lastword.core.request import (
-    Attachment,
     Constraint,
     Delivery,
     Envelope,
@@ -17,39 +16,21 @@ from lastword.core.request import (
     Message,
     Origin,
     Request,
-    Role,
-    Sampling,
     Tool,
-    ToolCall,
     ToolChoice,
 )
-from lastword.protocols import thinking
-from lastword.protocols.codec import (
-    Count,
-    Effort,
-    Fraction,
-    Temperature,
-    TopK,
-    convert,
-    encode,
-    stops,
-)
+from lastword.protocols import foreign
+from lastword.protocols.codec import Count, Effort, convert, encode, stops
+from lastword.protocols.messages import blocks
+from lastword.protocols.sampling import SamplingOptions, TokenLimit, token_limit
 
 NAME = "messages"
-_BILLING = "x-anthropic-billing-header:"
-"""Starts a system block that changes between conversations, and would spoil any shared prefix."""
-
-
-class _Block(Struct):
-    type: str
-    text: str | None = None
-    source: Json | str | None = None
-    id: str | None = None
-    name: str | None = None
-    input: Any = None
-    tool_use_id: str | None = None
-    content: Any = None
-    is_error: bool | None = None
+_FOREIGN: foreign.Neutral = {
+    **foreign.OTHER_SERVERS,
+    **foreign.CHAT_ONLY,
+    **dict.fromkeys(("mcp_servers", "container", "compaction", "thread", "fallbacks"), ()),
+    "resumption": ({"type": "disabled"},),
+}
 
 
 class _Message(Struct):
@@ -62,6 +43,7 @@ class _Tool(Struct):
     type: str | None = None
     description: str | None = None
     input_schema: Json | None = None
+    input_examples: list[Any] | None = None
     strict: bool | None = None
 
     @property
@@ -70,7 +52,11 @@ class _Tool(Struct):
         return self.type in (None, "custom")
 
     def read(self) -> Tool:
-        return Tool(self.name or "", self.description, self.input_schema, bool(self.strict))
+        description = self.description
+        if self.input_examples:
+            examples = f"Example inputs: {encode(self.input_examples).decode()}"
+            description = f"{description}\n\n{examples}" if description else examples
+        return Tool(self.name or "", description, self.input_schema, bool(self.strict))
 
 
 class _ToolChoice(Struct):
@@ -95,23 +81,30 @@ class _OutputConfig(Struct):
     effort: Effort | None = None
 
 
-class _Request(Struct):
+class _ContextManagement(Struct):
+    edits: list[Json] | None = None
+
+    @property
+    def changes_the_prompt(self) -> bool:
+        """Past thinking is left to the model's template, which keeps it or not as it was trained."""
+        kinds = (str(edit.get("type")) for edit in self.edits or ())
+        return any(not kind.startswith("clear_thinking") for kind in kinds)
+
+
+class _Request(SamplingOptions, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     model: str | None = None
-    max_tokens: Count | None = None
+    max_tokens: TokenLimit | None = None
     system: str | list[Json] | None = None
     stop_sequences: list[str] | None = None
     stream: bool | None = None
-    temperature: Temperature | None = None
-    top_p: Fraction | None = None
-    top_k: TopK | None = None
     tools: list[_Tool] | None = None
     tool_choice: _ToolChoice | None = None
     thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
     output_format: _Format | None = None
     chat_template_kwargs: Json | None = None
-    mcp_servers: list[Any] | None = None
+    context_management: _ContextManagement | None = None
 
 
 _CHOICES = {"auto": "auto", "any": "required", "tool": "named", "none": "none"}
@@ -121,9 +114,11 @@ def read(body: Json, *, counting: bool = False) -> Request:
     wire = convert(body, _Request)
     if wire.max_tokens is None and not counting:
         raise RequestError("max_tokens is required", "max_tokens")
-    system = system_parts(wire.system)
+    system = blocks.system_parts(wire.system)
     messages = [Message("system", system)] if system else []
-    messages += [each for message in wire.messages for each in _messages(message)]
+    messages += [
+        each for turn in wire.messages for each in blocks.messages(turn.role, turn.content)
+    ]
     given = Input(
         messages=tuple(messages),
         tools=tuple(tool.read() for tool in wire.tools or () if tool.is_the_callers),
@@ -131,26 +126,17 @@ def read(body: Json, *, counting: bool = False) -> Request:
         prefill=messages[-1].role == "assistant" and not messages[-1].calls,
     )
     envelope = Envelope(model=wire.model or "", origin=Origin(NAME, body))
-    return Request(given, _generation(wire), Delivery(stream=bool(wire.stream)), envelope)
+    return Request(given, _generation(wire, body), Delivery(stream=bool(wire.stream)), envelope)
 
 
-def system_parts(system: Any) -> tuple[str | Attachment, ...]:
-    return tuple(p for p in _parts(system) if not (isinstance(p, str) and p.startswith(_BILLING)))
-
-
-def has_own_content(blocks: list[Json]) -> bool:
-    """Whether a turn is more than its tool results."""
-    return not blocks or any(block.get("type") != "tool_result" for block in blocks)
-
-
-def _generation(wire: _Request) -> Generation:
+def _generation(wire: _Request, body: Json) -> Generation:
     server_tools = [f"tools of type {t.type}" for t in wire.tools or () if not t.is_the_callers]
     choice = wire.tool_choice or _ToolChoice("auto")
     config, think = wire.output_config or _OutputConfig(), wire.thinking or _Thinking("adaptive")
     format_ = config.format or wire.output_format
     return Generation(
-        sampling=Sampling(wire.temperature, wire.top_k, wire.top_p),
-        max_tokens=wire.max_tokens,
+        sampling=wire.sampling(),
+        max_tokens=token_limit("max_tokens", wire.max_tokens, is_required=True),
         stop=stops(wire.stop_sequences),
         constraint=Constraint("json", format_.schema, True, "output_config") if format_ else None,
         # A forced call may be to a server tool, which only a Messages upstream knows of.
@@ -161,54 +147,13 @@ def _generation(wire: _Request) -> Generation:
         thinking_budget=think.budget_tokens,
         reasoning_effort=config.effort,
         show_reasoning=think.display != "omitted",
-        foreign=(*server_tools, "mcp_servers") if wire.mcp_servers else tuple(server_tools),
+        foreign=(*server_tools, *_foreign_fields(wire, body)),
     )
 
 
-def _blocks(content: Any) -> list[_Block]:
-    if isinstance(content, str):
-        return [_Block("text", content)]
-    return convert(content or [], list[_Block], "messages")
-
-
-def _parts(content: Any) -> tuple[str | Attachment, ...]:
-    return tuple(part for block in _blocks(content) for part in _block_parts(block))
-
-
-def _block_parts(block: _Block) -> tuple[str | Attachment, ...]:
-    source = block.source if isinstance(block.source, dict) else {}
-    match block.type, source.get("type"):
-        case "text", _:
-            return (block.text,) if block.text else ()
-        case "document", "text":
-            return (str(source.get("data")),)
-        case "image", "base64":
-            return (
-                Attachment("image", f"data:{source.get('media_type')};base64,{source.get('data')}"),
-            )
-        case "image", "url":
-            return (Attachment("image", str(source.get("url"))),)
-        case _:
-            return (Attachment(block.type),)
-
-
-def _messages(message: _Message) -> Iterator[Message]:
-    """Tool results become messages of their own, ahead of the rest of the turn."""
-    role: Role = message.role
-    parts: list[str | Attachment] = []
-    thoughts, calls = [], []
-    for index, block in enumerate(_blocks(message.content)):
-        if block.type == "tool_result":
-            result = _parts(block.content)
-            marked = ("Error:", *result) if block.is_error else result
-            yield Message("tool", marked, call_id=block.tool_use_id or "")
-        elif block.type == "tool_use":
-            calls.append(
-                ToolCall(block.id or "", block.name or "", encode(block.input or {}).decode())
-            )
-        elif block.type in ("thinking", "redacted_thinking") and isinstance(message.content, list):
-            thoughts.append(thinking.read(message.content[index]))
-        else:
-            parts += _block_parts(block)
-    if not isinstance(message.content, list) or has_own_content(message.content):
-        yield Message(role, tuple(parts), tuple(thoughts), tuple(calls))
+def _foreign_fields(wire: _Request, body: Json) -> Iterator[str]:
+    yield from foreign.fields_set(body, _FOREIGN)
+    if wire.context_management and wire.context_management.changes_the_prompt:
+        yield "context_management"
+    if any(blocks.asks_for_citations(turn.content) for turn in wire.messages):
+        yield "citations"

@@ -1,6 +1,6 @@
 """The options that Chat and Completions requests share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -17,38 +17,10 @@ from lastword.core.request import (
     Input,
     Origin,
     Request,
-    Sampling,
 )
-from lastword.protocols.codec import (
-    Count,
-    Fraction,
-    Positive,
-    Temperature,
-    TopK,
-    stops,
-)
-
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
-
-_FOREIGN = {
-    # Other servers' fields that change a reply, with the value at which they do nothing.
-    "best_of": 1,
-    "suffix": "",
-    "use_beam_search": False,
-    "length_penalty": 1,
-    "typical_p": 1,
-    "mirostat": 0,
-    "repeat_penalty": 1,
-    "skip_special_tokens": True,
-    "modalities": ["text"],
-    **dict.fromkeys(["audio", "web_search_options", "functions", "function_call", "documents"]),
-    **dict.fromkeys(
-        ["chat_template", "truncate_prompt_tokens", "prompt_logprobs", "prompt_embeds"]
-    ),
-    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"]),
-    **dict.fromkeys(["grammar", "json_schema", "bad_words", "allowed_token_ids", "n_predict"]),
-    "reasoning_budget_message": "",
-}
+from lastword.protocols.codec import Count, Positive, stops
+from lastword.protocols.foreign import OTHER_SERVERS, fields_set
+from lastword.protocols.sampling import SamplingOptions, TokenLimit, token_limit
 
 
 class _StreamOptions(Struct):
@@ -74,10 +46,10 @@ class _StructuredOutputs(Struct):
     json_object: bool | None = None
 
 
-class Options(Struct, kw_only=True):
+class Options(SamplingOptions, kw_only=True):
     model: str | None = None
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
     min_tokens: Count | None = None
     n: Positive | None = None
     stop: str | list[str] | None = None
@@ -86,15 +58,6 @@ class Options(Struct, kw_only=True):
     ignore_eos: bool | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
-    temperature: Temperature | None = None
-    top_k: TopK | None = None
-    top_p: Fraction | None = None
-    min_p: Fraction | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
-    seed: int | None = None
     response_format: _ResponseFormat | None = None
     structured_outputs: _StructuredOutputs | None = None
     echo: bool | None = None
@@ -103,18 +66,19 @@ class Options(Struct, kw_only=True):
         self, origin: Origin, given: Input, foreign: Sequence[str] = (), **own: Any
     ) -> Request:
         """`own` are the fields of `Generation` that only this protocol has."""
-        limit = self.max_completion_tokens
+        older_limit = token_limit("max_tokens", self.max_tokens)
+        limit = token_limit("max_completion_tokens", self.max_completion_tokens)
         generation = Generation(
             n=self.n or 1,
-            sampling=self._sampling(),
-            max_tokens=self.max_tokens if limit is None else limit,
+            sampling=self.sampling(),
+            max_tokens=older_limit if limit is None else limit,
             min_tokens=self.min_tokens or 0,
             ignore_eos=bool(self.ignore_eos),
             stop=stops(self.stop),
             stop_token_ids=tuple(self.stop_token_ids or ()),
             include_stop=bool(self.include_stop_str_in_output),
             constraint=self._constraint(),
-            foreign=(*foreign, *_foreign_fields(origin.body)),
+            foreign=(*foreign, *fields_set(origin.body, OTHER_SERVERS)),
             **own,
         )
         usage = self.stream_options or _StreamOptions()
@@ -126,19 +90,6 @@ class Options(Struct, kw_only=True):
         )
         return Request(given, generation, delivery, Envelope(model=self.model or "", origin=origin))
 
-    def _sampling(self) -> Sampling:
-        return Sampling(
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            logit_bias=self.logit_bias,
-            seed=self.seed,
-        )
-
     def _constraint(self) -> Constraint | None:
         found = _structured(self.structured_outputs) if self.structured_outputs else []
         if (format_ := self.response_format) and format_.type != "text":
@@ -148,13 +99,6 @@ class Options(Struct, kw_only=True):
             message = "give only one of response_format and the kinds of structured_outputs"
             raise RequestError(message, "structured_outputs")
         return found[0] if found else None
-
-
-def _foreign_fields(body: Mapping[str, Any]) -> list[str]:
-    """Other servers' fields that are set to something which would change the reply."""
-    return [
-        name for name in body if name in _FOREIGN and body[name] not in (None, [], _FOREIGN[name])
-    ]
 
 
 def schema_constraint(kind: str, named: NamedSchema, param: str) -> Constraint:

@@ -19,7 +19,13 @@ from lastword.protocols.passages import (
     passages_of,
     skipped,
 )
-from lastword.protocols.responses.request import decrypted, encrypted_content, message_numbers
+from lastword.protocols.responses.request import (
+    decrypted,
+    encrypted_content,
+    is_shown_as_json,
+    message_numbers,
+)
+from lastword.protocols.sampling import SAMPLING_FIELDS
 
 
 def _thought(content: str) -> tuple[str, Callable[[str], str]] | None:
@@ -59,11 +65,12 @@ _REASONING = Fields(
         "encrypted_content": Encoded("reasoning", _thought),
     }
 )
+_BUILTIN = Fields({**_ANY_ITEM, "arguments": Data("arguments", may_be_text=True)})
 _TOOL: Fields = Fields({**FUNCTION, "mode": Skip.ALWAYS, "tools": lambda _: _TOOL})
 _REST = Fields(
     {
         **skipped("model", "input", "instructions", "previous_response_id", "detectors"),
-        **skipped("max_output_tokens", "temperature", "top_p", "top_logprobs"),
+        **skipped("max_output_tokens", "top_logprobs", *SAMPLING_FIELDS),
         **skipped("stream", "store", "parallel_tool_calls"),
         "include": Skip.KEYWORD,
         "tools": _TOOL,
@@ -75,6 +82,12 @@ _REST = Fields(
 )
 
 
+def _item_layout(kind: str | None) -> Fields:
+    if is_shown_as_json(kind):
+        return _BUILTIN
+    return _REASONING if kind == "reasoning" else _ITEM
+
+
 def passages(body: Mapping[str, Any], _: Detokenize) -> Iterator[Passage]:
     """The items that are read as one message are checked as one."""
     values: list[tuple[Path, Any, BodyLayout]] = []
@@ -84,9 +97,7 @@ def passages(body: Mapping[str, Any], _: Detokenize) -> Iterator[Passage]:
         values.append((("input",), given, Prose()))
     else:
         for index, item in enumerate(given or ()):
-            values.append(
-                (("input", index), item, _REASONING if item.get("type") == "reasoning" else _ITEM)
-            )
+            values.append((("input", index), item, _item_layout(item.get("type"))))
     messages: dict[int, list[tuple[Path, Any, BodyLayout]]] = {}
     for number, value in zip(message_numbers(body), values, strict=True):
         messages.setdefault(number, []).append(value)

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Iterator, Mapping
-from itertools import groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -19,23 +19,23 @@ from lastword.core.request import (
     Message,
     Origin,
     Request,
-    Sampling,
     Thought,
     Tool,
     ToolCall,
     ToolChoice,
 )
-from lastword.protocols import openai
-from lastword.protocols.codec import (
-    Count,
-    Effort,
-    Fraction,
-    Temperature,
-    convert,
-    effort_fields,
-    encode,
-)
+from lastword.protocols import foreign, openai
+from lastword.protocols.codec import Count, Effort, convert, effort_fields, encode
+from lastword.protocols.responses import builtin_tools
+from lastword.protocols.sampling import SamplingOptions, TokenLimit, token_limit
 
+_FOREIGN: foreign.Neutral = {
+    **foreign.OTHER_SERVERS,
+    **foreign.CHAT_ONLY,
+    **dict.fromkeys(("max_tokens", "context_management"), ()),
+}
+_WITH_TOOLS = ("additional_tools", "tool_search_output")
+"""Items whose tools are offered beside the request's own."""
 _OUR_PREFIX = "lastword1:"
 _CUSTOM_SCHEMA = {
     "type": "object",
@@ -94,13 +94,11 @@ class _Reasoning(Struct):
     effort: Effort | None = None
 
 
-class _Request(Struct):
+class _Request(SamplingOptions, kw_only=True):
     input: str | list[_Item] | None = None
     model: str | None = None
     instructions: str | None = None
-    max_output_tokens: Count | None = None
-    temperature: Temperature | None = None
-    top_p: Fraction | None = None
+    max_output_tokens: TokenLimit | None = None
     top_logprobs: Count | None = None
     include: list[str] | None = None
     stream: bool | None = None
@@ -143,7 +141,13 @@ def offered_tools(body: Mapping[str, Any]) -> list[Offered]:
                 tool = Tool(tool.name, text, _CUSTOM_SCHEMA, strict=True, freeform=True)
                 yield Offered(tool, name, namespace, custom=True, has_grammar=bool(grammar))
 
-    return list(walk(convert(body.get("tools") or [], list[_Tool], "tools"), None))
+    offered = list(walk(convert(body.get("tools") or [], list[_Tool], "tools"), None))
+    items = body["input"] if isinstance(body.get("input"), list) else ()
+    listed = (item.get("tools") or [] for item in items if item.get("type") in _WITH_TOOLS)
+    added = (each for tools in listed for each in walk(convert(tools, list[_Tool], "input"), None))
+    declared = {each.tool.name for each in offered}
+    latest = {each.tool.name: each for each in added if each.tool.name not in declared}
+    return [*offered, *latest.values()]
 
 
 def _flat(namespace: str | None, name: str | None) -> str:
@@ -155,7 +159,7 @@ def read(body: Json) -> Request:
     for name in ("conversation", "prompt", "background"):
         if body.get(name):
             raise RequestError(f"{name} is not supported", name)
-    messages = _turns(_item_messages(wire))
+    messages = _turns([each for its_own in _item_messages(wire, body) for each in its_own])
     if not messages:
         raise RequestError("input is empty", "input")
     format_ = wire.text and wire.text.format
@@ -171,8 +175,9 @@ def read(body: Json) -> Request:
     generation = Generation(
         parallel_calls=wire.parallel_tool_calls is not False,
         constraint=constraint,
-        sampling=Sampling(wire.temperature, top_p=wire.top_p),
-        max_tokens=wire.max_output_tokens,
+        sampling=wire.sampling(),
+        max_tokens=token_limit("max_output_tokens", wire.max_output_tokens),
+        foreign=tuple(foreign.fields_set(body, _FOREIGN)),
         logprobs=(wire.top_logprobs or 0) if scored else None,
         **effort_fields(wire.reasoning.effort if wire.reasoning else None),
         **_tool_choice(wire.tool_choice),
@@ -217,17 +222,30 @@ def _message(item: _Item) -> Message:
                 else convert(item.output or [], list[_Part], "input")
             )
             return Message("tool", _parts(output), call_id=call_id)
+        case "computer_call_output":
+            return Message("tool", (convert(item.output, _Part, "input").read(),), call_id=call_id)
         case _:
             raise RequestError(
                 f"input holds an item of type {item.type!r}, which is not supported", "input"
             )
 
 
-def _item_messages(wire: _Request) -> list[Message]:
-    """One for the instructions, if there are any, and one for each item."""
-    instructions = [Message("system", (wire.instructions,))] if wire.instructions else []
-    items = [_Item(role="user", content=wire.input)] if isinstance(wire.input, str) else wire.input
-    return [*instructions, *map(_message, items or ())]
+def is_shown_as_json(kind: str | None) -> bool:
+    """Whether the model reads every field of such an item. A screenshot is an image instead."""
+    return builtin_tools.is_builtin(kind) and kind != "computer_call_output"
+
+
+def _item_messages(wire: _Request, body: Mapping[str, Any]) -> list[list[Message]]:
+    """Those of the instructions, if there are any, and then those of each item."""
+    found = [[Message("system", (wire.instructions,))]] if wire.instructions else []
+    if isinstance(wire.input, str):
+        return [*found, [Message("user", (wire.input,))]]
+    for index, item in enumerate(wire.input or ()):
+        if is_shown_as_json(item.type):
+            found.append(builtin_tools.messages(body["input"][index]))
+        else:
+            found.append([] if item.type == "additional_tools" else [_message(item)])
+    return found
 
 
 def _numbers(items: list[Message]) -> list[int]:
@@ -241,8 +259,10 @@ def _numbers(items: list[Message]) -> list[int]:
 
 
 def message_numbers(body: Mapping[str, Any]) -> list[int]:
-    """Which message the instructions, and then each item, become part of."""
-    return _numbers(_item_messages(convert(body, _Request)))
+    """The last message that the instructions, and then each item, become part of."""
+    by_item = _item_messages(convert(body, _Request), body)
+    numbers = _numbers([each for its_own in by_item for each in its_own])
+    return [numbers[max(end - 1, 0)] for end in accumulate(map(len, by_item))]
 
 
 def _turns(items: list[Message]) -> list[Message]:
