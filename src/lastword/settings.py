@@ -80,6 +80,10 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True):
     input: tuple[str, ...] = ()
     output: tuple[str, ...] = ()
 
+    def joined(self, other: "Policy") -> "Policy":
+        inputs, outputs = self.input + other.input, self.output + other.output
+        return Policy(tuple(dict.fromkeys(inputs)), tuple(dict.fromkeys(outputs)))
+
 
 class UpstreamSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     upstream: Url | Annotated[list[Url], Meta(min_length=1)]

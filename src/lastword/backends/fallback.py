@@ -1,7 +1,7 @@
 """Trying other models when one fails before its reply has begun."""
 
-from collections.abc import Callable, Iterable
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AsyncExitStack, aclosing
 
 from lastword.backends.model import Stream
 from lastword.core.errors import RequestError
@@ -9,7 +9,7 @@ from lastword.core.events import Detections, End, Event, Extra, Usage
 
 
 async def first_to_begin(
-    replies: Iterable[Callable[[], Stream]], on_failure: Callable[[RequestError], None]
+    replies: Iterable[Callable[[], Awaitable[Stream]]], on_failure: Callable[[RequestError], None]
 ) -> Stream:
     """The first of the replies that begins. If none does, the first one's error is raised.
 
@@ -18,8 +18,9 @@ async def first_to_begin(
     """
     first_error = None
     for reply in replies:
-        async with aclosing(reply()) as stream:
+        async with AsyncExitStack() as stack:
             try:
+                stream = await stack.enter_async_context(aclosing(await reply()))
                 opening = await _opening(stream)
             except RequestError as error:
                 if not (first_error or _is_failure(error)):

@@ -35,7 +35,6 @@ class Lease(NamedTuple):
     """The name that the reply carries."""
     model: Model
     policy: Policy
-    fallback: tuple[str, ...]
 
 
 class Registry:
@@ -92,6 +91,10 @@ class Registry:
         message = f"this key may not use the model {name[:200]!r}; it may use: {offered}"
         raise RequestError(message, "model", status=403, code="model_not_allowed")
 
+    def fallbacks(self, name: str) -> list[str]:
+        """Those of a name's model that this key may use."""
+        return list(filter(self.allows, self._fallbacks[self.resolve(name)[0]]))
+
     @asynccontextmanager
     async def lease(self, name: str) -> AsyncIterator[Lease]:
         """The model that serves a requested name. If it is not in memory, this waits for it."""
@@ -99,7 +102,7 @@ class Registry:
         residency = self._residencies[entry]
         try:
             model = await residency.acquire()
-            yield Lease(entry, reply_name, model, self.policies[entry], self._fallbacks[entry])
+            yield Lease(entry, reply_name, model, self.policies[entry])
         finally:
             residency.release()
 

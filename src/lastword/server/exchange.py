@@ -2,6 +2,8 @@
 
 import asyncio
 from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -26,6 +28,14 @@ _STREAM_HEADERS = {
 }
 
 
+@dataclass
+class Heading:
+    """What a reply says of itself. Its stream may change this until its first batch."""
+
+    model: str
+    headers: dict[str, str] = field(default_factory=dict)
+
+
 def json_response(
     body: Any, status: int = 200, headers: dict[str, str] | None = None
 ) -> web.Response:
@@ -35,44 +45,57 @@ def json_response(
 
 
 async def respond(
-    http: web.Request, codec: Codec, request: Request, stream: Stream
+    http: web.Request, codec: Codec, request: Request, stream: Stream, heading: Heading
 ) -> web.StreamResponse:
     if not request.delivery.stream:
         result = await collect(request, stream)
+        build = partial(codec.reply, request.with_envelope(model=heading.model), result)
         if http[TICKET].reply_bytes > replies.LARGE_BYTES:
-            return await replies.send_large(http, lambda: codec.reply(request, result))
-        return json_response(codec.reply(request, result))
+            return await replies.send_large(http, build, heading.headers)
+        return json_response(build(), headers=heading.headers)
     response = web.StreamResponse(headers=_STREAM_HEADERS)
     with suppress(ConnectionError):  # The client has left, and closing the stream cancels the work.
         async with aclosing(stream):
-            await _relay(http, response, codec, request, stream)
+            await _relay(http, response, codec, request, stream, heading)
     return response
 
 
 async def _relay(
-    http: web.Request, response: web.StreamResponse, codec: Codec, request: Request, stream: Stream
+    http: web.Request,
+    response: web.StreamResponse,
+    codec: Codec,
+    request: Request,
+    stream: Stream,
+    heading: Heading,
 ) -> None:
     """Headers wait for the first batch or keep-alive, so that a refusal can be an HTTP error."""
     writer, quiet, opened = codec.writer(request), True, False
 
+    async def send_headers() -> None:
+        nonlocal opened
+        if not opened:
+            opened = True
+            response.headers.update(heading.headers)
+        await response.prepare(http)
+
     async def keep_alive() -> None:
-        nonlocal quiet, opened
+        nonlocal quiet
         with suppress(ConnectionError):
             while True:
                 quiet = True
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
                 if quiet:
-                    opened = True
-                    await response.prepare(http)
+                    await send_headers()
                     await response.write(writer.keep_alive())
 
     pinger = asyncio.ensure_future(keep_alive())
-    last = b""
+    last, has_begun = b"", False
     try:
         async for batch in stream:
-            if not opened:
-                opened = True
-                await response.prepare(http)
+            if not has_begun:
+                has_begun = True
+                writer.name_model(heading.model)
+                await send_headers()
             if data := writer.write(batch):
                 quiet = False
                 await response.write(data)  # A slow client slows the upstream too.
@@ -85,7 +108,7 @@ async def _relay(
         last = writer.write([End(0, Failure.of(error))])
     finally:
         pinger.cancel()
-    await response.prepare(http)
+    await send_headers()
     await response.write_eof(last + writer.close())
 
 

@@ -53,8 +53,11 @@ def series(metric: Counter | Histogram, *labels: object) -> Any:
 class Observer:
     """Counts one request."""
 
-    def __init__(self, model: str, *, key: str, route: str, repairing: bool) -> None:
+    def __init__(self, model: str, *, key: str, route: str) -> None:
         self._key, self._route = key, route
+        self._model, self._repairing = model, False
+
+    def served_by(self, model: str, *, repairing: bool) -> None:
         self._model, self._repairing = model, repairing
 
     def looked_up(self, hit: bool) -> None:
@@ -72,6 +75,7 @@ class Observer:
                 ("limit_inferred", ending.inferred),
                 ("stop_enforced", ending.cause is Cause.STOP_SEQUENCE),
                 ("usage_estimated", ending.usage_estimated),
+                ("resumed", ending.resumed),
                 ("failure_reported", ending.cause is Cause.ERROR),
             )
             for repair in (name for name, made in repairs if made and self._repairing):

@@ -12,6 +12,7 @@ from contextlib import aclosing
 from aiohttp import web
 
 from lastword.backends.model import Stream
+from lastword.core.estimates import CHARACTERS_PER_TOKEN
 from lastword.core.events import CallArguments, Event, Json, Logprobs, Reasoning, Text, Usage
 from lastword.core.request import Request
 from lastword.protocols.codec import encode
@@ -24,7 +25,6 @@ _TEXT_COPIES = 3
 _EVENT_BYTES = 128
 _LOGPROB_BYTES = 400
 """For a token, and for each of its alternatives: the event, the reply's objects, and their JSON."""
-_CHARACTERS_PER_TOKEN = 4
 _WRITE_BYTES = 256 << 10
 
 
@@ -36,9 +36,9 @@ def echo_bytes(request: Request) -> int:
     for prompt in request.input.prompts:
         if isinstance(prompt, str):
             size += len(encode(prompt))
-            tokens += len(prompt) // _CHARACTERS_PER_TOKEN
+            tokens += len(prompt) // CHARACTERS_PER_TOKEN
         else:
-            size += len(prompt) * _CHARACTERS_PER_TOKEN
+            size += len(prompt) * CHARACTERS_PER_TOKEN
             tokens += len(prompt)
     logprobs = 0 if generation.logprobs is None else tokens * (1 + generation.logprobs)
     return generation.n * (_TEXT_COPIES * size + _LOGPROB_BYTES * logprobs)
@@ -76,9 +76,11 @@ async def in_small_batches(stream: Stream) -> Stream:
             yield batch[start:]
 
 
-async def send_large(http: web.Request, build: Callable[[], Json]) -> web.StreamResponse:
+async def send_large(
+    http: web.Request, build: Callable[[], Json], headers: dict[str, str]
+) -> web.StreamResponse:
     pieces = await asyncio.to_thread(lambda: list(_json_pieces(build())))
-    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    response = web.StreamResponse(headers={"Content-Type": "application/json", **headers})
     response.content_length = sum(map(len, pieces))
     await response.prepare(http)
     for piece in pieces:

@@ -1,29 +1,31 @@
 """What every route shares: the stores, and the one path to a reply."""
 
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
 from aiohttp import web
 from msgspec.structs import replace
 
-from lastword.backends.cache import Cached
+from lastword import logs
+from lastword.backends import cache
+from lastword.backends.fallback import first_to_begin
+from lastword.backends.model import Stream
 from lastword.backends.registry import Lease
 from lastword.backends.request_log import logged
-from lastword.backends.stores import MemoryStore, RedisStore, Store
+from lastword.backends.stores import MemoryStore, RedisStore, Room, Store
 from lastword.core.errors import RequestError
 from lastword.core.events import Json
 from lastword.core.request import Request
 from lastword.guard.guard import Guard
 from lastword.protocols.codec import Codec
 from lastword.protocols.detections import with_detectors
-from lastword.server import exchange, metrics, replies
+from lastword.server import exchange, history, metrics, replies
 from lastword.server.admission import TICKET
 from lastword.server.config import Config, Retention
 from lastword.server.deployment import DEPLOYMENT, MODELS
 from lastword.server.exchange import CALLER, REQUEST_ID
-from lastword.server.history import History, with_earlier_items
 from lastword.server.tracing import configured_tracer
 from lastword.server.visit import VISIT
 
@@ -39,50 +41,50 @@ class Endpoint(NamedTuple):
     """Even a detector that only reports keeps flagged input from the model."""
 
 
+class _Job(NamedTuple):
+    """One request for a reply, with all that does not depend on which model writes it."""
+
+    endpoint: Endpoint
+    http: web.Request
+    request: Request
+    conversation: history.Conversation | None
+    heading: exchange.Heading
+    observer: metrics.Observer
+    leases: AsyncExitStack
+
+
 class Service:
     def __init__(self, config: Config) -> None:
         """Only what a reload cannot change is taken from this config."""
         self._config = config
-        self._cache = self._store(config.cache) if config.cache else None
-        self.history = History(self._store(config.responses))
+        self._cache = self._store(cache.PREFIX, config.cache) if config.cache else None
+        self.history = history.History(self._store(history.PREFIX, config.responses))
         self._tracer = configured_tracer()
 
     async def generate(self, endpoint: Endpoint, http: web.Request) -> web.StreamResponse:
-        ticket, visit = http[TICKET], http[VISIT]
-        body = await _addressed_body(http)
-        earlier = []
-        if endpoint.keeps_history:
-            earlier = await self.history.earlier_items(body, http[CALLER], ticket)
-            body = with_earlier_items(body, earlier)
+        visit = http[VISIT]
+        body, conversation = await self._body(endpoint, http)
         asked = endpoint.codec.read(body)
         with self._tracer.span(visit, asked) as traced:
-            async with self.addressed(http, asked) as (request, lease):
-                await _reserve(http, request)
-                guard = self.guard(endpoint, http, request, lease)
-                observer = metrics.Observer(
-                    lease.entry,
-                    key=visit.key.name,
-                    route=visit.route,
-                    repairing=lease.model.repairs_endings,
-                )
-                cached = partial(Cached, self._cache, observer.looked_up) if self._cache else None
-                stream = guard.generate(cached)
-                if not request.delivery.stream or endpoint.keeps_history or self._cache:
-                    stream = replies.charged(stream, ticket)
-                if endpoint.keeps_history:
-                    stream = self.history.recorded(request, earlier, stream, lambda: guard.admitted)
+            request = self._with_envelope(http, asked)
+            await _reserve(http, request)
+            async with AsyncExitStack() as leases:
+                observer = metrics.Observer(visit.model, key=visit.key.name, route=visit.route)
+                heading = exchange.Heading(request.envelope.model)
+                job = _Job(endpoint, http, request, conversation, heading, observer, leases)
+                stream = await self._reply(job)
                 if visit.quota:
                     stream = visit.quota.metered(request, stream)
                 http[REQUEST_ID] = request.envelope.id
                 stream = logged(request, stream, observer, traced, **visit.log_fields())
                 if request.generation.echo:
                     stream = replies.in_small_batches(stream)
-                return await exchange.respond(http, endpoint.codec, request, stream)
+                return await exchange.respond(http, endpoint.codec, request, stream, heading)
 
     async def count_tokens(self, endpoint: Endpoint, http: web.Request) -> int:
-        body = await _addressed_body(http)
+        body, _ = await self._body(endpoint, http)
         async with self.addressed(http, endpoint.codec.read(body)) as (request, lease):
-            return await self.guard(endpoint, http, request, lease).count_tokens()
+            return await guard_of(endpoint, http, request, lease).count_tokens()
 
     def passed_headers(self, http: web.Request) -> dict[str, str]:
         """The caller's headers that go on to upstreams and remote detectors."""
@@ -95,38 +97,85 @@ class Service:
     async def try_store(self, _: web.Application) -> None:
         """So that a wrong Redis URL is logged at the start. It may yet come up, so it is no error."""
         with suppress(RequestError):
-            await self.history.store.get("lastword:probe")
+            await self.history.store.get("", ["probe"])
 
     async def close(self) -> None:
         await self._tracer.close()
         for store in filter(None, (self._cache, self.history.store)):
             await store.close()
 
+    async def _body(
+        self, endpoint: Endpoint, http: web.Request
+    ) -> tuple[Json, history.Conversation | None]:
+        """The body, with any stored items that it refers to written into it."""
+        body = await _addressed_body(http)
+        if not endpoint.keeps_history:
+            return body, None
+        conversation = await self.history.conversation(body, http[CALLER], http[TICKET])
+        return conversation.written_into(body), conversation
+
     @asynccontextmanager
     async def addressed(
         self, http: web.Request, request: Request
     ) -> AsyncIterator[tuple[Request, Lease]]:
         """The request with its envelope filled in, and a lease on its model."""
-        self._config.limits.check(request)
+        request = self._with_envelope(http, request)
         async with http[MODELS].lease(request.envelope.model) as lease:
-            origin = replace(
-                request.envelope.origin,
-                headers=_headers(http, _PROTOCOL_HEADERS),
-                passed=self.passed_headers(http),
-            )
-            request = with_detectors(request)
-            yield request.with_envelope(model=lease.name, caller=http[CALLER], origin=origin), lease
+            yield request, lease
 
-    def guard(self, endpoint: Endpoint, http: web.Request, request: Request, lease: Lease) -> Guard:
-        catalog, halts = http[DEPLOYMENT].catalog, endpoint.halts_on_report
-        return Guard(
-            request, endpoint.codec, lease.model, catalog, lease.policy, halts_on_report=halts
+    def _with_envelope(self, http: web.Request, request: Request) -> Request:
+        self._config.limits.check(request)
+        _, name = http[MODELS].resolve(request.envelope.model)
+        origin = replace(
+            request.envelope.origin,
+            headers=_headers(http, _PROTOCOL_HEADERS),
+            passed=self.passed_headers(http),
         )
+        return with_detectors(request).with_envelope(model=name, caller=http[CALLER], origin=origin)
 
-    def _store(self, retention: Retention) -> Store:
-        if self._config.redis:
-            return RedisStore(self._config.redis, retention.seconds, retention.mib << 20)
-        return MemoryStore(retention.seconds, retention.mib << 20)
+    async def _reply(self, job: _Job) -> Stream:
+        """From the model that was asked for, or else from one of its fallbacks."""
+        envelope = job.request.envelope
+        if not (fallbacks := job.http[MODELS].fallbacks(envelope.model)):
+            return await self._reply_of(job, envelope.model)
+
+        def note(error: RequestError) -> None:
+            entry = job.http[VISIT].model
+            logs.warning("model failed", id=envelope.id, model=entry, status=error.status)
+
+        names = (envelope.model, *fallbacks)
+        return first_to_begin([partial(self._reply_of, job, name) for name in names], note)
+
+    async def _reply_of(self, job: _Job, name: str) -> Stream:
+        http, request, models = job.http, job.request, job.http[MODELS]
+        lease = await job.leases.enter_async_context(models.lease(name))
+        if name != request.envelope.model:
+            asked_entry, _ = models.resolve(request.envelope.model)
+            lease = lease._replace(policy=models.policies[asked_entry].joined(lease.policy))
+            request = request.with_envelope(model=name)
+        job.heading.model, http[VISIT].model = name, lease.entry
+        job.observer.served_by(lease.entry, repairing=lease.model.repairs_endings)
+        guard, cached = guard_of(job.endpoint, http, request, lease), None
+        if self._cache:
+            directives = ",".join(http.headers.getall("Cache-Control", ()))
+            looked_up = job.observer.looked_up
+            cached = partial(cache.Cached, self._cache, directives, job.heading.headers, looked_up)
+        stream = guard.generate(cached)
+        if not request.delivery.stream or job.conversation or self._cache:
+            stream = replies.charged(stream, http[TICKET])
+        if job.conversation:
+            return self.history.recorded(request, job.conversation, stream, lambda: guard.admitted)
+        return stream
+
+    def _store(self, prefix: str, retention: Retention) -> Store:
+        room = Room(retention.seconds, retention.mib << 20, retention.shares)
+        url = self._config.redis
+        return RedisStore(url, prefix, room) if url else MemoryStore(room)
+
+
+def guard_of(endpoint: Endpoint, http: web.Request, request: Request, lease: Lease) -> Guard:
+    catalog, halts = http[DEPLOYMENT].catalog, endpoint.halts_on_report
+    return Guard(request, endpoint.codec, lease.model, catalog, lease.policy, halts_on_report=halts)
 
 
 async def _addressed_body(http: web.Request) -> Json:

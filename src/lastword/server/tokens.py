@@ -12,7 +12,7 @@ from lastword.protocols.codec import Count, convert
 from lastword.server.admission import TICKET
 from lastword.server.deployment import MODELS
 from lastword.server.exchange import json_response
-from lastword.server.service import Endpoint, Service
+from lastword.server.service import Endpoint, Service, guard_of
 
 
 class _Tokens(Struct):
@@ -32,7 +32,7 @@ class TokenRoutes:
             raise RequestError("prompt must be one text", "prompt")
         async with self._service.addressed(http, request) as (request, lease):
             if remote := lease.model.remote_tokenizing:
-                admitted = await self._service.guard(Endpoint(codec), http, request, lease).admit()
+                admitted = await guard_of(Endpoint(codec), http, request, lease).admit()
                 if admitted is None:
                     raise RequestError("a detector blocks this text from the model's upstream")
                 tokens = await remote.tokenize_remotely(admitted)
