@@ -149,6 +149,12 @@ def test_only_lone_surrogates_are_replaced(text):
     assert decode_body(json.dumps({"a": text}).encode()) == {"a": expected}
 
 
+@pytest.mark.parametrize("shift", range(12))
+def test_no_pair_is_broken_in_a_long_body(shift):
+    text = "a" * shift + "🌵" * 12_000
+    assert decode_body(json.dumps({"a": text + "\ud83d"}).encode()) == {"a": text + "\ufffd"}
+
+
 @given(st.lists(AWKWARD, min_size=1, max_size=5), st.sampled_from([1, 1, 1, 9000]))
 def test_punctuation_within_strings_is_not_counted(texts, copies):
     data = json.dumps(

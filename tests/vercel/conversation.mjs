@@ -4,7 +4,13 @@ import { generateText, stepCountIs, streamText, tool } from "ai";
 import { z } from "zod";
 
 const DEGREES = { Oslo: 14, Rome: 23, Cairo: 35 };
-const model = createOpenAI({ baseURL: "http://127.0.0.1:8000/v1", apiKey: "dummy" })("any");
+let lastInput;
+function watchedFetch(url, request) {
+  lastInput = JSON.parse(request.body).input;
+  return fetch(url, request);
+}
+const baseURL = "http://127.0.0.1:8000/v1";
+const model = createOpenAI({ baseURL, apiKey: "dummy", fetch: watchedFetch })("any");
 const get_weather = tool({
   description: "The weather in a city.",
   inputSchema: z.object({ city: z.string() }),
@@ -19,13 +25,13 @@ async function converse(ask) {
     messages.push({ role: "user", content: `What is the weather in ${city}?` });
     const result = await ask({ ...options, messages, maxOutputTokens: 100, maxRetries: 0 });
     const calls = (await result.steps).flatMap((step) => step.toolCalls);
-    const { input } = (await result.request).body;
     turns.push({
       text: await result.text,
       cities: calls.map((call) => call.input.city),
-      references: input.filter((item) => item.type === "item_reference").length,
+      references: lastInput.filter((item) => item.type === "item_reference").length,
     });
-    messages.push(...(await result.response).messages);
+    // Version 7 has `responseMessages`, and version 6 has them in `response`.
+    messages.push(...((await result.responseMessages) ?? (await result.response).messages));
   }
   return turns;
 }

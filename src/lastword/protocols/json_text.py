@@ -13,6 +13,7 @@ _LONE_SURROGATE = re.compile(
     )""",
     re.VERBOSE,
 )
+_ESCAPE_OUTSIDE_A_PAIR = re.compile(rb"\\(?:(?!u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..\\))")
 _ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b'"[{,'))
 _SLICE = 1 << 16
 
@@ -28,7 +29,13 @@ def without_lone_surrogates(data: bytes) -> bytes:
     if _STAND_IN in data:
         return data
     masked = data.replace(_ESCAPED_BACKSLASH, _STAND_IN)
-    return _LONE_SURROGATE.sub("\ufffd".encode(), masked).replace(_STAND_IN, _ESCAPED_BACKSLASH)
+    slices, start = [], 0
+    while start < len(masked):  # In one piece, `sub` would hold 80 bytes for each match.
+        edge = _ESCAPE_OUTSIDE_A_PAIR.search(masked, start + _SLICE)
+        end = edge.start() if edge else len(masked)
+        slices.append(_LONE_SURROGATE.sub("\ufffd".encode(), masked[start:end]))
+        start = end
+    return b"".join(slices).replace(_STAND_IN, _ESCAPED_BACKSLASH)
 
 
 def punctuation(data: bytes, exact_above: int) -> Punctuation:
