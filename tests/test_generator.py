@@ -21,11 +21,12 @@ def real():
 
 def test_on_text_is_trimmed_and_on_token_is_not():
     model, texts, tokens = scripted("hello"), [], []
+    tokenizer = model.preparer.tokenizer
     with Generator(model) as generator:
         result = generator.generate(
             START, stop=["lo"], on_text=texts.append, on_token=tokens.append
         )
-    assert (texts, result.text, model.tokenizer.decode(tokens)) == (["hel"], "hel", "hello")
+    assert (texts, result.text, tokenizer.decode(tokens)) == (["hel"], "hel", "hello")
 
 
 def test_on_text_joins_to_the_result_in_every_form(real):

@@ -44,7 +44,9 @@ class EngineSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     max_batch: Annotated[int, Meta(ge=1, le=256)] = 64
     """Sequences that run at once."""
     kv_cache_mib: Positive | None = None
-    """By default, a quarter of the memory, taken as needed; or most of what a GPU has free."""
+    """By default, models share a quarter of the memory; on a GPU, most of what it has free."""
+    max_context: Annotated[int, Meta(ge=2)] | None = None
+    """A cap on the tokens of a prompt and its reply together. By default, the model's own."""
     prefix_cache_tokens: Annotated[int, Meta(ge=0)] = 8192
     """The cache of past prompts grows to this. It also keeps what running sequences have freed."""
     speculation: bool = True
@@ -56,6 +58,15 @@ class EngineSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     describe_schemas: bool = True
     """Show the model the descriptions in an answer's schema."""
     instruction_set: str | None = None
+
+    # For requests that do not set their own. These go before the model's generation config.
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_k: Annotated[int, Meta(ge=0, le=1 << 30)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
 
 
 Seconds = Annotated[float, Meta(gt=0)]

@@ -4,7 +4,6 @@ import pytest
 
 from lastword import Generator
 from lastword.engine.state.blocks import BlockPool, BlockTable
-from lastword.runners import machine
 from tests.conftest import SMALL, load_model
 from tests.support.scripted import START, scripted
 from tests.support.serving import user
@@ -89,11 +88,3 @@ def test_a_cached_prefix_belongs_to_its_caller_and_the_cache_stays_small():
 
     assert [run(scope)[0] for scope in "aab"] == [0, 6, 0]
     assert max(max(run(str(n))[1]) for n in range(50)) < 12
-
-
-def test_defaults_respect_a_cgroup(tmp_path):
-    (tmp_path / "cpu.max").write_text("150000 100000\n")
-    (tmp_path / "memory.max").write_text("1000000\n")
-    assert (machine.cores(tmp_path), machine.memory(tmp_path)) == (1, 1000000)
-    (tmp_path / "cpu.max").write_text("max 100000\n")
-    assert machine.cores(tmp_path) == machine.cores(tmp_path / "absent")

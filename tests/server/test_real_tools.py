@@ -72,7 +72,10 @@ def thinker(request, runner, tmp_path_factory):
         opening = "{% if add_generation_prompt %}<think>\n{% if enable_thinking is false %}\n</think>\n{% endif %}{% endif %}"  # noqa: E501
         path.write_text(open_checkpoint(DEFAULT_MODEL).text("chat_template.jinja") + opening)
         model = load_model(DEFAULT_MODEL, runner=runner, chat_template=str(path))
-        extra = {"thinking_token_budget": 40, "logit_bias": {min(model.vocabulary.eos): -100}}
+        extra = {
+            "thinking_token_budget": 40,
+            "logit_bias": {min(model.preparer.vocabulary.eos): -100},
+        }
     with serving(model) as server:
         yield lambda **options: server.chat(user("What is 17 plus 26?"), seed=1, **extra | options)
 

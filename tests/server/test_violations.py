@@ -148,7 +148,7 @@ def test_a_schemas_descriptions_reach_the_model_once_and_as_text(saying):
         "$defs": {"Pet": pet},
     }
     server = saying("a")
-    tokenizer = server.backend.tokenizer
+    tokenizer = server.backend.preparer.tokenizer
 
     def prompt(messages, value):
         return server.call("/tokenize", {"messages": messages, **schema(value)})[1]["tokens"]

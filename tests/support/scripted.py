@@ -10,6 +10,7 @@ from tokenizers import decoders, models, pre_tokenizers
 from lastword.core.request import Sampling
 from lastword.engine.local_model import LocalModel
 from lastword.engine.loop import Engine
+from lastword.engine.preparer import Preparer
 from lastword.engine.tokenizer import Tokenizer, _byte_level_table
 from lastword.formats.conversation import Conversations
 from lastword.formats.records import format_named
@@ -58,7 +59,9 @@ class ScriptedRunner:
 
     def __init__(self, tokenizer, script, *, skip, context, blocks, delay, favourites):
         self.vocabulary_size = len(tokenizer.pieces)
-        self.capacity = Capacity(context=context, block_size=4, block_count=blocks, max_rows=64)
+        self.capacity = Capacity(
+            context=context, block_size=4, block_count=blocks, block_bytes=1, max_rows=64
+        )
         self.delay = delay
         self.steps = []
         self.failure = None
@@ -99,6 +102,9 @@ class ScriptedRunner:
     def release(self, sequence_id):
         pass
 
+    def discard(self, blocks):
+        self._cache = {slot: token for slot, token in self._cache.items() if slot[0] not in blocks}
+
     def close(self):
         pass
 
@@ -124,6 +130,7 @@ def scripted(
     delay=0,
     favourites=None,
     capacity=1024,
+    budget=None,
     **settings,
 ):
     """`opening` is what the template writes at the start of the assistant's turn."""
@@ -141,6 +148,9 @@ def scripted(
     conversations = Conversations(
         template, tokenizer.added, [EOS, CONTROL, START], format_named(format)
     )
-    engine = Engine(runner, EngineSettings(**settings))
+    engine = Engine(runner, EngineSettings(**settings), budget)
     eos = {tokenizer.added[EOS]}
-    return LocalModel(engine, tokenizer, conversations, eos, Sampling(temperature=0), capacity)
+    preparer = Preparer(
+        tokenizer, conversations, eos, Sampling(temperature=0), engine.capacity.context
+    )
+    return LocalModel(engine, preparer, capacity)

@@ -17,6 +17,10 @@ def option(name: str, text: str, default: str | bool = False) -> Any:
     return Option(f"--{name}", envvar=variable, help=text, show_default=default)
 
 
+def sampling(name: str) -> Any:
+    return option(name, "For requests that set none.", "the model's own")
+
+
 Model = Annotated[
     str | None,
     Argument(

@@ -16,6 +16,7 @@ from lastword.cli.options import (
     given,
     option,
     reported,
+    sampling,
 )
 from lastword.settings import DEFAULT_MODEL, LogFormat
 
@@ -63,6 +64,16 @@ def serve(
     kv_cache_mib: Annotated[
         int | None, option("kv-cache-mib", "The KV budget.", "a share of the memory")
     ] = None,
+    max_context: Annotated[
+        int | None, option("max-context", "Tokens of a prompt and its reply.", "the model's own")
+    ] = None,
+    temperature: Annotated[float | None, sampling("temperature")] = None,
+    top_k: Annotated[int | None, sampling("top-k")] = None,
+    top_p: Annotated[float | None, sampling("top-p")] = None,
+    min_p: Annotated[float | None, sampling("min-p")] = None,
+    presence_penalty: Annotated[float | None, sampling("presence-penalty")] = None,
+    frequency_penalty: Annotated[float | None, sampling("frequency-penalty")] = None,
+    repetition_penalty: Annotated[float | None, sampling("repetition-penalty")] = None,
     precision: PrecisionFlag = None,
     speculation: Annotated[
         Literal["on", "off"] | None, option("speculation", "Draft from the prompt.", "on")
@@ -87,6 +98,14 @@ def serve(
         max_batch=max_batch,
         precision=precision,
         kv_cache_mib=kv_cache_mib,
+        max_context=max_context,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        repetition_penalty=repetition_penalty,
         speculation=speculation and speculation == "on",
         instruction_set=instruction_set,
     )

@@ -4,15 +4,19 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import tokenizers
 
 from lastword.checkpoints import open_checkpoint
 from lastword.checkpoints.checkpoint import Checkpoint
 from lastword.core.errors import ModelError
 from lastword.core.limits import RequestLimits
+from lastword.core.request import Sampling
 from lastword.engine.local_model import LocalModel
 from lastword.engine.loop import Engine
-from lastword.engine.sampling import defaults_from
+from lastword.engine.preparer import Preparer
+from lastword.engine.sampling import defaults_from, with_defaults
+from lastword.engine.state.budget import process_budget
 from lastword.engine.tokenizer import Tokenizer
 from lastword.formats.conversation import Conversations
 from lastword.formats.records import format_named
@@ -32,21 +36,26 @@ def load(source: str, settings: EngineSettings, limits: RequestLimits) -> LocalM
     for listed in (generation.get("eos_token_id"), checkpoint.config.get("eos_token_id")):
         eos.update([listed] if isinstance(listed, int) else listed or ())
     eos = {token for token in eos if 0 <= token < size}
-    defaults = defaults_from(generation)
-    engine = Engine(prepared.start(), settings)
+    chosen = msgspec.convert(settings, Sampling, from_attributes=True)
+    defaults = with_defaults(chosen, defaults_from(generation))
+    runner = prepared.start()
+    has_own_budget = settings.kv_cache_mib or runner.capacity.reserved
+    engine = Engine(runner, settings, None if has_own_budget else process_budget())
     capacity = settings.max_batch + limits.waiting_requests
     template = conversations and (conversations.template.source, conversations.format)
     facts = (
         checkpoint.identity,
         checkpoint.config,
         generation,
+        defaults,
         template,
         prepared.name,
         settings.describe_schemas,
         engine.capacity.context,
     )
     identity = hashlib.sha256(repr(facts).encode()).hexdigest()
-    return LocalModel(engine, tokenizer, conversations, eos, defaults, capacity, identity)
+    preparer = Preparer(tokenizer, conversations, eos, defaults, engine.capacity.context)
+    return LocalModel(engine, preparer, capacity, identity)
 
 
 def load_tokenizer(checkpoint: Checkpoint, size: int) -> Tokenizer:

@@ -1,9 +1,11 @@
 """A model that runs in this process: requests in, events out."""
 
 import asyncio
-import secrets
-from collections.abc import Callable, Mapping, Sequence, Set
-from functools import cached_property
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -12,51 +14,47 @@ from lastword.backends.streams import putter
 from lastword.backends.validation import validated
 from lastword.core.errors import RequestError
 from lastword.core.events import End, Event
-from lastword.core.markup import Markup
-from lastword.core.request import Control, Prompt, Request, Sampling
-from lastword.core.token_turn import Vocabulary
-from lastword.engine.grammar.compiler import Grammars
-from lastword.engine.healing import PrefixIndex
-from lastword.engine.job import Job
+from lastword.core.request import Control, Request
 from lastword.engine.loop import Engine
-from lastword.engine.sampling import with_defaults
-from lastword.engine.tokenizer import Tokenizer, too_long
-from lastword.formats.conversation import Conversations
+from lastword.engine.preparer import Preparer
+from lastword.runners.memory import trim_heap
+
+T = TypeVar("T")
 
 _LONGEST_COUNTED = 1 << 20
 """Tokens that can be counted or listed, though they would not fit the context."""
+_THREADS_PER_CALLER = min(32, (os.cpu_count() or 1) + 4) // 2
+"""Half of asyncio's worker threads, so that one caller's prompts and grammars cannot take all."""
+
+
+@dataclass
+class _CallerLoad:
+    requests: int = 0
+    threads: asyncio.Semaphore = field(
+        default_factory=lambda: asyncio.Semaphore(_THREADS_PER_CALLER)
+    )
 
 
 class LocalModel(Model):
     def __init__(
-        self,
-        engine: Engine,
-        tokenizer: Tokenizer,
-        conversations: Conversations | None,
-        eos: Set[int],
-        defaults: Sampling,
-        capacity: int,
-        identity: str = "",
+        self, engine: Engine, preparer: Preparer, capacity: int, identity: str = ""
     ) -> None:
         """`capacity` is how many requests may be running or waiting.
 
         `identity` is the same for two models only if they would reply the same.
         """
         self.engine = engine
-        self.tokenizer = tokenizer
-        self.conversations = conversations
         self.context = engine.capacity.context
-        spellings = conversations.format.markers if conversations else set()
-        markers = {tokenizer.added[each]: each for each in spellings & tokenizer.added.keys()}
-        self.vocabulary = Vocabulary(
-            tokenizer.pieces, eos, tokenizer.special | eos, markers, tokenizer.adds_space
-        )
-        syntax = conversations.format.calls if conversations else None
-        self._grammars = Grammars(tokenizer, self.vocabulary, syntax)
+        self._preparer: Preparer | None = preparer
         self._identity = identity
-        self._defaults = defaults
         self._capacity = capacity
-        self._in_flight = 0
+        self._callers: dict[str, _CallerLoad] = {}
+
+    @property
+    def preparer(self) -> Preparer:
+        if self._preparer is None:
+            raise RequestError("the engine has stopped", status=503)
+        return self._preparer
 
     @property
     def ready(self) -> bool:
@@ -68,22 +66,24 @@ class LocalModel(Model):
 
     @property
     def tokenizer_info(self) -> Mapping[str, str | None]:
-        template = self.conversations.template.source if self.conversations else None
-        return {**self.tokenizer.named, "chat_template": template}
-
-    @cached_property
-    def _prefixes(self) -> PrefixIndex:
-        return PrefixIndex(self.vocabulary)
+        conversations = self.preparer.conversations
+        template = conversations.template.source if conversations else None
+        return {**self.preparer.tokenizer.named, "chat_template": template}
 
     def warm_up(self) -> None:
-        """Build the token tables now. That holds the GIL, so later it would stall every stream."""
-        _ = self._grammars.llg_tokenizer(), self._prefixes
+        self.preparer.warm_up()
 
     def engine_load(self) -> EngineLoad:
         return EngineLoad(self.engine.requests(), self.engine.scheduler.pool.counts())
 
     async def close(self) -> None:
-        await asyncio.to_thread(self.engine.close)
+        """The memory goes back to the system, even if something still refers to this object."""
+        await asyncio.to_thread(self._close)
+
+    def _close(self) -> None:
+        self.engine.close()
+        self._preparer = None
+        trim_heap()
 
     def fingerprint(self, request: Request) -> object:
         # A tool gives the same prompt whichever protocol declared it.
@@ -95,103 +95,56 @@ class LocalModel(Model):
 
     async def tokenize(self, request: Request) -> list[list[int]]:
         limit = max(8 * self.engine.capacity.context, _LONGEST_COUNTED)
-        prompts, _ = await asyncio.to_thread(self._prompts, request, limit)
+        with self._admitted(request) as load:
+            prompts, _ = await self._in_thread(load, lambda: self.preparer.prompts(request, limit))
         return prompts
 
     def detokenize(self, tokens: Sequence[int], param: str) -> str:
-        self.tokenizer.check(tokens, param)
-        return self.tokenizer.decode(tokens)
+        self.preparer.tokenizer.check(tokens, param)
+        return self.preparer.tokenizer.decode(tokens)
 
     def generate(self, request: Request, control: Control) -> Stream:
         return validated(request, self._generate(request, control))
 
     async def _generate(self, request: Request, control: Control) -> Stream:
-        if self._in_flight >= self._capacity:
-            message = f"too many requests are waiting; the limit is {self._capacity} in all"
-            raise RequestError(message, status=429, retry_after="1")
         batches: asyncio.Queue[list[Event]] = asyncio.Queue()
-        job = None
-        self._in_flight += 1
-        try:
-            job = await asyncio.to_thread(self._prepare, request, control, putter(batches))
-            accepted: list[Event] = [job.usage]
-            self.engine.submit(job)
-            yield accepted
-            unended = job.choices
-            while unended:
-                batch = await batches.get()
-                ends = [event for event in batch if isinstance(event, End)]
-                unended = 0 if any(end.error for end in ends) else unended - len(ends)
-                yield batch
-        finally:
-            self._in_flight -= 1
-            if job:
+        deliver = putter(batches)
+        with self._admitted(request) as load:
+            job = await self._in_thread(load, lambda: self.preparer.job(request, control, deliver))
+            try:
+                accepted: list[Event] = [job.usage]
+                self.engine.submit(job)
+                yield accepted
+                unended = job.choices
+                while unended:
+                    batch = await batches.get()
+                    ends = [event for event in batch if isinstance(event, End)]
+                    unended = 0 if any(end.error for end in ends) else unended - len(ends)
+                    yield batch
+                    if job.echoes:
+                        # Echoes come faster than they can be sent, and a full queue never yields.
+                        await asyncio.sleep(0)
+            finally:
                 self.engine.cancel(job)
 
-    def _prepare(
-        self, request: Request, control: Control, deliver: Callable[[list[Event]], None]
-    ) -> Job:
-        """All the work before the first step. It runs in a worker thread."""
-        self._check(request)
-        prompts, markup = self._prompts(request, self.engine.capacity.context)
-        if not all(prompts):
-            raise RequestError("the prompt is empty", "prompt")
-        sampling = with_defaults(request.generation.sampling, self._defaults)
-        if sampling.seed is None:
-            sampling = replace(sampling, seed=secrets.randbits(64))
-        echoed = request.input.prompts if request.generation.echo else ()
-        return Job(
-            request=request,
-            prompts=prompts,
-            sampling=sampling,
-            vocabulary=self.vocabulary,
-            deliver=deliver,
-            control=control,
-            markup=markup,
-            rules=self._grammars.rules(request, markup),
-            echoes=[p if isinstance(p, str) else self.tokenizer.decode(p) for p in echoed],
-            prefixes=self._prefixes if request.input.continued_text else None,
-        )
+    @contextmanager
+    def _admitted(self, request: Request) -> Iterator[_CallerLoad]:
+        """A full queue refuses only callers that have their share of it."""
+        caller = request.envelope.caller
+        load = self._callers.get(caller) or _CallerLoad()
+        is_full = sum(each.requests for each in self._callers.values()) >= self._capacity
+        if is_full and load.requests >= self._capacity // len({caller, *self._callers}):
+            message = f"too many requests are waiting; the limit is {self._capacity} in all"
+            raise RequestError(message, status=429, retry_after="1")
+        self._callers[caller] = load
+        load.requests += 1
+        try:
+            yield load
+        finally:
+            load.requests -= 1
+            if not load.requests:
+                del self._callers[caller]
 
-    def _check(self, request: Request) -> None:
-        generation = request.generation
-        if generation.foreign:
-            name = generation.foreign[0]
-            raise RequestError(f"{name} is not supported for a model that runs here", name)
-        if request.input.continued_text and (
-            generation.constraint or generation.tool_choice.forced
-        ):
-            message = "a message cannot be continued under a grammar or a forced call"
-            raise RequestError(message, "messages")
-        self.tokenizer.check(generation.stop_token_ids, "stop_token_ids")
-        self.tokenizer.check(generation.sampling.logit_bias or (), "logit_bias")
-
-    def _prompts(self, request: Request, limit: int) -> tuple[list[list[int]], Markup]:
-        if raw := request.input.prompts:
-            return [self._raw_prompt(request, prompt, limit) for prompt in raw], Markup()
-        if not self.conversations:
-            message = (
-                "this model has no chat template: give one with --chat-template,"
-                " or send a plain prompt (over HTTP, to /v1/completions)"
-            )
-            raise RequestError(message, "messages")
-        rendered = self.conversations.render(request)
-        markup = Markup.of(
-            request,
-            self.conversations.format,
-            may_reason=rendered.may_reason,
-            starts_open=rendered.starts_open,
-            added_tokens=self.tokenizer.added,
-        )
-        return [self.tokenizer.encode_prompt(rendered.pieces, limit)], markup
-
-    def _raw_prompt(self, request: Request, prompt: Prompt, limit: int) -> list[int]:
-        if isinstance(prompt, str):
-            special = request.input.add_special_tokens
-            tokens = self.tokenizer.encode_prompt([prompt], limit, add_special_tokens=special)
-        elif len(prompt) > limit:
-            raise too_long(len(prompt), limit)
-        else:
-            tokens = list(prompt)
-        self.tokenizer.check(tokens, "prompt")
-        return tokens
+    async def _in_thread(self, load: _CallerLoad, work: Callable[[], T]) -> T:
+        async with load.threads:
+            return await asyncio.to_thread(work)

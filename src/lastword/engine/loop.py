@@ -2,33 +2,46 @@
 
 Jobs come in through a queue, and events go out through each job's `deliver`. Everything else here
 belongs to the one thread. A failure ends as little as it can: one sequence if it came from that
-sequence's own logic, the running ones if it came from a step, and all only if the runner is lost.
+sequence's own logic or tokens, and all only if the runner is lost. To learn whose tokens made a step
+fail, its segments are run again one at a time.
 """
 
 import queue
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from enum import Enum, auto
 from itertools import accumulate
 from typing import Any
 
 from lastword import logs
 from lastword.core.errors import ModelError, RequestError
-from lastword.core.events import End, Failure
 from lastword.engine.drafts.threshold import DraftThreshold
 from lastword.engine.job import Job
 from lastword.engine.scheduler import Scheduled, Scheduler
 from lastword.engine.sequence import Sequence
 from lastword.engine.state.blocks import BlockPool
+from lastword.engine.state.budget import Holding, KvBudget
 from lastword.runners.interface import Runner
 from lastword.settings import EngineSettings
 
 
+class _Signal(Enum):
+    WAKE = auto()
+    STOP = auto()
+
+
 class Engine:
-    def __init__(self, runner: Runner, settings: EngineSettings) -> None:
+    def __init__(
+        self, runner: Runner, settings: EngineSettings, budget: KvBudget | None = None
+    ) -> None:
+        """`budget` is given if the KV cache's memory is shared with other engines."""
         self.runner = runner
         self.alive = True
-        self.capacity = capacity = runner.capacity
+        context = min(runner.capacity.context, settings.max_context or runner.capacity.context)
+        self.capacity = capacity = replace(runner.capacity, context=context)
+        self._budget = budget
         self._speculation = settings.speculation and capacity.paged
         cached_blocks = settings.prefix_cache_tokens // capacity.block_size
         pool = BlockPool(
@@ -36,10 +49,11 @@ class Engine:
             capacity.block_size,
             capacity.block_count if capacity.reserved else cached_blocks,
             sharing=capacity.paged,
+            warm=capacity.warm_blocks,
         )
         self.scheduler = Scheduler(pool, capacity, settings.max_batch, self._start, runner.release)
         self._draft_threshold = DraftThreshold()
-        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Job | _Signal] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._open: set[Job] = set()
         self._with_news: dict[Job, None] = {}
@@ -66,38 +80,65 @@ class Engine:
 
     def close(self) -> None:
         """Stop after the current step. Whatever is unfinished ends with an error."""
-        self._inbox.put(None)
+        self._inbox.put(_Signal.STOP)
         self._thread.join()
-        self.runner.close()
 
     def _run(self) -> None:
         why = "the engine was stopped"
         try:
+            self._keep_to_budget()
             while self._receive():
                 self._step()
+                self._keep_to_budget()
         except Exception:
             why = "the engine failed"
             logs.exception(why)
         with self._lock:
             self.alive = False
-            unfinished = list(self._open)
+            unfinished, self._open = self._open, set()
         for job in unfinished:
-            job.deliver([End(0, Failure.of(RequestError(why, status=503))), job.usage])
+            job.abort(RequestError(why, status=503))
+        self._with_news.clear()
+        self.scheduler.clear()
+        if self._budget:
+            self._budget.leave(self._wake)
+        self.runner.close()
 
     def _receive(self) -> bool:
         """Take in new jobs, waiting for one if there is nothing to do. False means stop."""
-        while self.scheduler.idle or not self._inbox.empty():
-            job = self._inbox.get()
-            if job is None:
+        must_wait = self.scheduler.idle
+        while must_wait or not self._inbox.empty():
+            received, must_wait = self._inbox.get(), False
+            if received is _Signal.STOP:
                 return False
-            self.scheduler.add(job)
+            if isinstance(received, Job):
+                self.scheduler.add(received)
         return True
 
-    def _start(self, job: Job) -> Sequence:
-        sequence = Sequence(job, job.started, self.capacity.context, speculation=self._speculation)
-        job.started += 1
+    def _wake(self) -> None:
+        self._inbox.put(_Signal.WAKE)
+
+    def _keep_to_budget(self) -> None:
+        if not self._budget:
+            return
+        pool, size = self.scheduler.pool, self.capacity.block_bytes
+        holding = Holding(pool.in_use * size, pool.resident * size, self.scheduler.lacks_blocks)
+        allowance = self._budget.report(self._wake, holding)
+        pool.limit = min(pool.total, allowance.use // size)
+        if holding.resident > max(allowance.keep, holding.in_use):
+            self.runner.discard(pool.trim(allowance.keep // size))
+            self._budget.report(self._wake, holding._replace(resident=pool.resident * size))
+
+    def _start(self, job: Job) -> Sequence | None:
+        choice, job.started = job.started, job.started + 1
+        try:
+            sequence = Sequence(job, choice, self.capacity.context, speculation=self._speculation)
+        except Exception as failure:
+            job.fail(choice, _request_error(failure))
+            self._with_news[job] = None
+            return None
         self._advance(sequence, sequence.start)
-        return sequence
+        return None if sequence.ended else sequence
 
     def _step(self) -> None:
         for sequence in self.scheduler.running:
@@ -105,15 +146,30 @@ class Engine:
                 self._advance(sequence, sequence.drop)
         self.scheduler.remove_finished()
         if step := self.scheduler.schedule(self._draft_threshold.value):
-            self._forward(step)
+            self._compute(step)
         self.scheduler.remove_finished()
         for job in self._with_news:
-            if job.ended == job.choices:
+            if job.is_over:
                 self.cancel(job)
             job.flush()
         self._with_news.clear()
 
-    def _forward(self, step: list[Scheduled]) -> None:
+    def _compute(self, step: list[Scheduled]) -> None:
+        # Writing blocks again does no harm, but a model's own cache would take the tokens twice.
+        is_together = self.capacity.paged and len(step) > 1
+        if is_together and self._forward(step):
+            return
+        distrusted: set[str] = set()
+        for scheduled in step:
+            sequence = scheduled.sequence
+            if sequence.job.caller not in distrusted and not self._forward([scheduled]):
+                self._advance(sequence, sequence.fail, RequestError("the model failed", status=500))
+                distrusted.add(sequence.job.caller)
+        for caller in distrusted:
+            self.scheduler.distrust(caller)
+
+    def _forward(self, step: list[Scheduled]) -> bool:
+        """Run segments in one pass, and record the result. False means that the pass failed."""
         segments = [segment for _, segment in step]
         *first_rows, wanted = accumulate((segment.wanted for segment in segments), initial=0)
         began = time.perf_counter()
@@ -128,29 +184,27 @@ class Engine:
             raise
         except Exception:
             logs.exception("a step failed")
-            self._fail_running()
-            return
+            return False
         seconds, rows = time.perf_counter() - began, sum(len(each.tokens) for each in segments)
         self._draft_threshold.record(seconds, rows, len(step), has_prefill=wanted < rows)
         for (sequence, segment), first_row in zip(step, first_rows, strict=True):
             self._advance(sequence, sequence.record, segment, logits, first_row)
-
-    def _fail_running(self) -> None:
-        """The step had published blocks that it may not have written, so no cached one is trusted."""
-        self.scheduler.pool.forget()
-        for sequence in self.scheduler.running:
-            sequence.restart()
-            self._advance(sequence, sequence.fail, RequestError("the model failed", status=500))
+        return True
 
     def _advance(self, sequence: Sequence, action: Callable[..., None], *arguments: Any) -> None:
         """Run something that may end a sequence. Its failure ends that sequence alone."""
         try:
             action(*arguments)
-        except RequestError as error:
-            sequence.fail(error)
-        except Exception:
-            logs.exception("a sequence failed")
-            sequence.fail(RequestError("generation failed", status=500))
+        except Exception as failure:
+            sequence.fail(_request_error(failure))
         if sequence.ended:
-            sequence.job.ended += 1
+            sequence.job.ended.add(sequence.choice)
         self._with_news[sequence.job] = None
+
+
+def _request_error(failure: Exception) -> RequestError:
+    """Call this while handling the exception."""
+    if isinstance(failure, RequestError):
+        return failure
+    logs.exception("a sequence failed")
+    return RequestError("generation failed", status=500)

@@ -39,7 +39,10 @@ class Sequence:
         self.choice = choice
         self.tokens = list(job.prompts[prompt_number])
         self.computed = 0
-        self.table = BlockTable(request.envelope.caller)
+        self.table = BlockTable(job.caller)
+        self.is_running = False
+        self.since_step = 0
+        """When it last got or lost a slot."""
 
         self._generation = request.generation
         room = context - len(self.tokens)
@@ -49,7 +52,7 @@ class Sequence:
         self._healing = self._start_healing()
         self._prompt_length = len(self.tokens)
         self._lookup = None
-        if speculation:
+        if speculation and self._turn.limit > 1:
             self._lookup = PromptLookup(self.tokens, job.ngram_index(prompt_number, self.tokens))
         # A prompt is counted once in the usage, however many choices share it.
         self._reports_cached_tokens = sample_number == 0
@@ -64,6 +67,10 @@ class Sequence:
         return self._turn.turn.ended
 
     @property
+    def is_paused(self) -> bool:
+        return not self.is_running and bool(self.table.blocks)
+
+    @property
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
 
@@ -75,6 +82,10 @@ class Sequence:
     def is_scoring_prompt(self) -> bool:
         """Then every prompt token needs logits, and a cached prefix is of no use."""
         return self._prompt_scores is not None
+
+    def set_running(self, step: int, *, running: bool) -> None:
+        self.is_running, self.since_step = running, step
+        self.job.running += 1 if running else -1
 
     def skip_to(self, position: int) -> None:
         """The cache already holds everything before a position."""

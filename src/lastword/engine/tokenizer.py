@@ -30,6 +30,8 @@ class Tokenizer:
         added = {
             id_: token for id_, token in inner.get_added_tokens_decoder().items() if id_ < size
         }
+        self._lacking = inner.get_added_tokens_decoder().keys() - added.keys()
+        self._anchor = 0
         self.added = {token.content: id_ for id_, token in added.items()}
         self.special = {id_ for id_, token in added.items() if token.special}
         self.pieces = [b""] * size
@@ -51,9 +53,27 @@ class Tokenizer:
         self._anchor = len(self.encode(_ANCHOR)) if self.adds_space else 0
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        """Gives only ids that the model has. Its tokenizer may know more, as Gemma 3's does."""
+        tokens, size = self._encode(text, add_special_tokens=add_special_tokens), len(self.pieces)
+        if max(tokens, default=0) < size:
+            return tokens
+        spelled = {token: self._spelled_out(token) for token in set(tokens) if token >= size}
+        return [each for token in tokens for each in spelled.get(token, (token,))]
+
+    def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         # Unlike `encode`, this call releases the GIL.
         (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
+
+    def _spelled_out(self, token: int) -> list[int]:
+        """An added token that the model lacks is plain text, in two parts so as not to match it."""
+        spelling, anchor = self._inner.id_to_token(token) or "", _ANCHOR if self._anchor else ""
+        parts = (self._encode(anchor + part) for part in (spelling[:1], spelling[1:]))
+        tokens = [each for part in parts for each in part[self._anchor :]]
+        if token in self._lacking and max(tokens, default=0) < len(self.pieces):
+            return tokens
+        message = f"the prompt holds {spelling!r}, whose token id {token} the model does not have"
+        raise RequestError(message, "prompt")
 
     def encode_within(self, text: str) -> list[int]:
         """Tokens for text that follows other text, so without the space that some tokenizers add."""

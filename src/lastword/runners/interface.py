@@ -91,10 +91,15 @@ class Capacity:
     """The longest sequence that the model and the cache both allow."""
     block_size: int
     block_count: int
+    block_bytes: int = 0
+    warm_blocks: int = 0
+    """How many of the first blocks already have their memory."""
     max_rows: int
     """The most tokens in one step."""
     prefill_chunk: int = 96
     """The most prompt tokens in a step in which other sequences decode. It bounds their wait."""
+    attention_parity: int | None = None
+    """The position at which a token's attention costs about as much as the rest of its pass."""
     long_rope_after: int | None = None
     """With LongRoPE, the length past which all of a sequence's positions are encoded another way."""
     paged: bool = True
@@ -102,8 +107,15 @@ class Capacity:
     reserved: bool = False
     """The blocks' memory is already taken, so past prompts may as well fill it."""
 
+    def row_cost(self, position: int) -> int:
+        """How many of a step's rows a prompt token counts as, so that steps stay short at depth."""
+        return 1 + position // self.attention_parity if self.attention_parity else 1
+
     def variant_for(self, length: int) -> Variant:
         return Variant(long_rope=self.long_rope_after is not None and length > self.long_rope_after)
+
+
+CPU_ATTENTION_PARITY = 4096
 
 
 def blocks_within(budget: int, block_bytes: int) -> int:
@@ -125,7 +137,11 @@ class Runner(Protocol):
     def release(self, sequence_id: int) -> None:
         """A sequence has ended or been preempted. If it comes back, it starts at a cached prefix."""
 
-    def close(self) -> None: ...
+    def discard(self, blocks: Sequence[int]) -> None:
+        """Give the memory of unused blocks back to the system, until they are next written."""
+
+    def close(self) -> None:
+        """Stop any threads, and let go of the weights and the cache."""
 
 
 class PreparedRunner(NamedTuple):

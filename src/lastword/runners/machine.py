@@ -7,22 +7,10 @@ from pathlib import Path
 import psutil
 
 from lastword.core.errors import ModelError
-
-_CGROUP = Path("/sys/fs/cgroup")
-
-
-def _cgroup_limits(name: str, root: Path) -> list[list[int]]:
-    """The numbers in one control file of this process's cgroup and of those above it."""
-    membership = Path("/proc/self/cgroup")
-    lines = membership.read_text().splitlines() if membership.exists() else []
-    paths = [line.removeprefix("0::/") for line in lines if line.startswith("0::/")]
-    own = Path(paths[0] if paths else "")
-    files = [root / group / name for group in (own, *own.parents)]
-    fields = [file.read_text().split() for file in files if file.exists()]
-    return [list(map(int, words)) for words in fields if words[0] != "max"]
+from lastword.runners import cgroups
 
 
-def cores(cgroup: Path = _CGROUP) -> int:
+def cores(proc: Path = cgroups.PROC) -> int:
     """Physical cores, within the affinity mask and the CPU quota."""
     if hasattr(os, "sched_getaffinity"):
         topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
@@ -31,13 +19,11 @@ def cores(cgroup: Path = _CGROUP) -> int:
         count = len({file.read_text() if file.exists() else file for file in files})
     else:
         count = psutil.cpu_count(logical=False) or 1
-    quotas = [quota // period for quota, period in _cgroup_limits("cpu.max", cgroup)]
-    return max(1, min([count, *quotas]))
+    return max(1, int(min([count, *cgroups.cpu_quotas(proc)])))
 
 
-def memory(cgroup: Path = _CGROUP) -> int:
-    limits = [limit for (limit,) in _cgroup_limits("memory.max", cgroup)]
-    return int(min([psutil.virtual_memory().total, *limits]))
+def memory(proc: Path = cgroups.PROC) -> int:
+    return int(min([psutil.virtual_memory().total, *cgroups.memory_limits(proc)]))
 
 
 def kv_budget(mib: int | None) -> int:

@@ -337,7 +337,7 @@ def test_any_pattern_that_cannot_compile_is_only_unenforced(saying):
 def test_only_allowed_tools_are_offered(saying):
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[:1]}}
     server, body = saying("a"), {"messages": HI, "tools": TOOLS, "tool_choice": allowed}
-    prompt = server.backend.tokenizer.decode(server.call("/tokenize", body)[1]["tokens"])
+    prompt = server.backend.preparer.tokenizer.decode(server.call("/tokenize", body)[1]["tokens"])
     assert "ping" in prompt and "pong" not in prompt
 
 

@@ -12,11 +12,13 @@ position and block table.
 import mmap
 from array import array
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from lastword.runners import memory
 from lastword.runners.cpu import layout
 from lastword.runners.cpu.architecture import Architecture, padded
 from lastword.runners.cpu.layout import BLOCK, LINE, QUERIES
@@ -26,7 +28,7 @@ from lastword.runners.cpu.program import Buffers, Program
 from lastword.runners.cpu.rope import Rope
 from lastword.runners.cpu.threads import Team
 from lastword.runners.cpu.weights import Weights, advise_huge_pages
-from lastword.runners.interface import Capacity, Segment, blocks_within
+from lastword.runners.interface import CPU_ATTENTION_PARITY, Capacity, Segment, blocks_within
 
 MAX_ROWS = 256
 _WARM_BYTES = 192 << 20
@@ -107,7 +109,9 @@ class CpuRunner:
         block_bytes = len(model.layers) * layer_bytes
         block_count = blocks_within(kv_bytes, block_bytes)
 
-        self._cache = self._allocate(np.uint8, block_count, block_bytes)
+        self._cache_memory = memory.reserve(block_count * block_bytes)
+        advise_huge_pages(self._cache_memory)
+        self._cache = np.frombuffer(self._cache_memory, np.uint8).reshape(block_count, block_bytes)
         self._hidden = self._allocate(np.float32, MAX_ROWS, padded(model.hidden_size))
         ropes = {layer.rope for layer in model.layers if layer.rope}
         self._angles = {
@@ -118,7 +122,9 @@ class CpuRunner:
             context=min(model.context, block_count * BLOCK),
             block_size=BLOCK,
             block_count=block_count,
+            block_bytes=block_bytes,
             max_rows=MAX_ROWS,
+            attention_parity=CPU_ATTENTION_PARITY,
             long_rope_after=next((rope.long_rope_after for rope in ropes), None),
         )
         self._positions, self._tables, self._long_rope = self._allocate(np.int64, 3, MAX_ROWS)
@@ -170,9 +176,9 @@ class CpuRunner:
     def _allocate(self, dtype: DTypeLike, *shape: int) -> NDArray[Any]:
         """Zeroed, page-aligned memory that the system provides only once it is touched."""
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        advise_huge_pages(memory)
-        self._memory.append(np.frombuffer(memory, dtype).reshape(shape))
+        reserved = memory.reserve(size)
+        advise_huge_pages(reserved)
+        self._memory.append(np.frombuffer(reserved, dtype).reshape(shape))
         return self._memory[-1]
 
     def _reserve(self, size: int) -> int:
@@ -199,12 +205,19 @@ class CpuRunner:
 
     def warm_up(self, tokens: int) -> None:
         """Read the weights in, and touch the first KV blocks: a page's first use is slow."""
-        blocks = min(tokens // BLOCK, _WARM_BYTES // self._cache.shape[1])
+        blocks = min(tokens // BLOCK, _WARM_BYTES // self._cache.shape[1], len(self._cache))
+        self.capacity = replace(self.capacity, warm_blocks=blocks)
         self._cache[:blocks, :: mmap.PAGESIZE] = 0
         self.forward([Segment(tokens=[0] * 8, start=0, blocks=array("i", [0]), wanted=8)])
 
     def release(self, sequence_id: int) -> None:
         """The blocks hold all of a sequence's state, so there is nothing else to free."""
 
+    def discard(self, blocks: Sequence[int]) -> None:
+        memory.discard(self._cache_memory, self.capacity.block_bytes, blocks)
+
     def close(self) -> None:
+        """Each mapping goes with its last view, so none can go while something still reads it."""
         self._team.close()
+        del self._team, self._weights, self._memory, self._cache, self._cache_memory, self._logits
+        del self._hidden, self._angles

@@ -1,5 +1,6 @@
 """Where a model runs, in what type, and with how much memory."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -43,6 +44,13 @@ def kv_budget(device: torch.device, mib: int | None) -> int:
     if device.type == "cuda" and not mib:
         return memory(device) * 2 // 3
     return machine.kv_budget(mib)
+
+
+def give_back(device: torch.device) -> None:
+    """Torch keeps a device's freed memory for itself, until it is told not to."""
+    if device.type != "cpu":
+        gc.collect()
+        torch.get_device_module(device).empty_cache()
 
 
 @contextmanager

@@ -1,14 +1,16 @@
 """Continuous batching: one pass of the model for all of a step's segments."""
 
+import mmap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from lastword.runners.interface import Capacity, Segment, blocks_within
+from lastword.runners import memory
+from lastword.runners.interface import CPU_ATTENTION_PARITY, Capacity, Segment, blocks_within
 from lastword.runners.torch.attention import BLOCK, Pages, Paging, Tile
-from lastword.runners.torch.devices import working_on
+from lastword.runners.torch.devices import give_back, working_on
 from lastword.runners.torch.logits import DeviceLogits
 from lastword.runners.torch.model import Model
 from lastword.runners.torch.survey import AttentionShape
@@ -53,7 +55,9 @@ class PagedRunner:
         self, model: Model, shapes: Mapping[Any, AttentionShape], kv_bytes: int, max_batch: int
     ) -> None:
         self._model, self._shapes = model, shapes
-        count = blocks_within(kv_bytes, BLOCK * sum(s.token_bytes for s in shapes.values()))
+        self._host_memory: list[mmap.mmap] = []
+        block_bytes = BLOCK * sum(shape.token_bytes for shape in shapes.values())
+        count = blocks_within(kv_bytes, block_bytes)
         # Take no more than twice what a full batch of the longest sequences could use.
         count = min(count, 2 * max_batch * -(-model.context // BLOCK))
         on_cpu = model.device.type == "cpu"
@@ -64,19 +68,26 @@ class PagedRunner:
             context=min(model.context, count * BLOCK),
             block_size=BLOCK,
             block_count=count,
+            block_bytes=block_bytes,
             max_rows=max_rows,
+            attention_parity=CPU_ATTENTION_PARITY if on_cpu else None,
             prefill_chunk=96 if on_cpu else 2048,
             long_rope_after=model.long_rope_after,
             reserved=not on_cpu,
         )
         self._spare_slot = count * BLOCK
         for layer, shape in shapes.items():
-            place = {"dtype": shape.dtype, "device": model.device}
-            keys, values = (
-                torch.empty((count + 1) * BLOCK, shape.kv_heads, size, **place)
-                for size in (shape.key_size, shape.value_size)
-            )
+            keys, values = (self._cache(shape, size) for size in (shape.key_size, shape.value_size))
             layer.pages = Pages(keys, values, shape.window)
+
+    def _cache(self, shape: AttentionShape, size: int) -> torch.Tensor:
+        """One layer's keys or values. On the host, they lie in memory that can be given back."""
+        slots, device = self._spare_slot + BLOCK, self._model.device
+        if device.type != "cpu":
+            return torch.empty(slots, shape.kv_heads, size, dtype=shape.dtype, device=device)
+        reserved = memory.reserve(slots * shape.kv_heads * size * shape.dtype.itemsize)
+        self._host_memory.append(reserved)
+        return torch.frombuffer(reserved, dtype=shape.dtype).view(slots, shape.kv_heads, size)
 
     def forward(self, segments: Sequence[Segment]) -> DeviceLogits:
         with working_on(self._model.device):
@@ -117,7 +128,13 @@ class PagedRunner:
     def release(self, sequence_id: int) -> None:
         """The blocks hold all of a sequence's state, so there is nothing else to free."""
 
+    def discard(self, blocks: Sequence[int]) -> None:
+        for each in self._host_memory:
+            memory.discard(each, len(each) // (self.capacity.block_count + 1), blocks)
+
     def close(self) -> None:
         for layer in self._shapes:
             layer.pages = None
-        del self._model, self._shapes
+        device = self._model.device
+        del self._model, self._shapes, self._host_memory
+        give_back(device)

@@ -7,9 +7,9 @@ import torch
 from transformers.generation.utils import ALL_CACHE_NAMES
 
 from lastword.core.errors import ModelError
-from lastword.runners.interface import Capacity, Segment, blocks_within
+from lastword.runners.interface import CPU_ATTENTION_PARITY, Capacity, Segment, blocks_within
 from lastword.runners.torch.attention import BLOCK
-from lastword.runners.torch.devices import working_on
+from lastword.runners.torch.devices import give_back, working_on
 from lastword.runners.torch.logits import DeviceLogits
 from lastword.runners.torch.model import Model
 
@@ -23,12 +23,17 @@ class StatefulRunner:
         """`resumes` says that the model can add several tokens at once to a cache in use."""
         self._model, self._resumes = model, resumes
         self._states: dict[int, dict[str, Any]] = {}
-        count = blocks_within(kv_bytes, BLOCK * self._token_bytes())
+        block_bytes = BLOCK * self._token_bytes()
+        count = blocks_within(kv_bytes, block_bytes)
+        on_cpu = model.device.type == "cpu"
         self.capacity = Capacity(
             context=min(model.long_rope_after or model.context, count * BLOCK),
             block_size=BLOCK,
             block_count=count,
+            block_bytes=block_bytes,
             max_rows=_MAX_ROWS,
+            attention_parity=CPU_ATTENTION_PARITY if on_cpu else None,
+            reserved=not on_cpu,
             paged=False,
         )
 
@@ -79,6 +84,11 @@ class StatefulRunner:
     def release(self, sequence_id: int) -> None:
         self._states.pop(sequence_id, None)
 
+    def discard(self, blocks: Sequence[int]) -> None:
+        """A sequence's cache went when it was released."""
+
     def close(self) -> None:
         self._states.clear()
+        device = self._model.device
         del self._model
+        give_back(device)

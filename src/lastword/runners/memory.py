@@ -1,0 +1,30 @@
+"""Host memory that is taken from the system only once it is touched, and can be given back."""
+
+import contextlib
+import ctypes
+import gc
+import mmap
+from collections.abc import Iterable
+from itertools import groupby
+
+
+def reserve(size: int) -> mmap.mmap:
+    """Zeroed and page-aligned. It is unmapped when the last view of it goes."""
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+
+
+def discard(memory: mmap.mmap, block_bytes: int, blocks: Iterable[int]) -> None:
+    """Give back the pages that lie wholly within these blocks. They can be written again."""
+    for _, run in groupby(enumerate(sorted(blocks)), lambda pair: pair[1] - pair[0]):
+        neighbours = [block for _, block in run]
+        start, end = neighbours[0] * block_bytes, (neighbours[-1] + 1) * block_bytes
+        start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+        if start < end:
+            memory.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
+def trim_heap() -> None:
+    """Free what is unreachable, and have glibc give its free pages back, as by itself it does not."""
+    gc.collect()
+    with contextlib.suppress(AttributeError):  # Other C libraries have no such call.
+        ctypes.CDLL(None).malloc_trim(0)
