@@ -225,7 +225,7 @@ def test_prefill_is_shared_equally_between_callers_however_many_prompts_each_has
     computed = Counter()
     for sequence in bench.sequences:
         computed[sequence.job.caller] += sequence.computed
-    assert computed == {"a": 160, "b": 160}
+    assert computed == {"a": 80, "b": 80}
 
 
 def test_chunks_shrink_with_depth_so_that_steps_stay_short():

@@ -26,7 +26,7 @@ TIME_SLICE = 16
 """Steps for which a sequence keeps its slot, against a request with no better claim."""
 PATIENCE = 64
 """Steps for which the oldest job may be passed over, and tokens that it may then write in peace."""
-_MUCH_SHORTER = 4
+_MUCH_SHORTER = 2
 
 Claim: TypeAlias = Sequence | Job
 """What wants to run. A job stands for its next choice, which has no sequence yet."""

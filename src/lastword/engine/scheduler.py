@@ -115,6 +115,8 @@ class Scheduler:
             spare_rows = min(spare_rows, self._capacity.prefill_chunk)
         step: list[Scheduled] = []
         if len(decoding) < len(self.running):
+            if sum(bool(caller.running) for caller in self._callers.values()) > 1:
+                spare_rows = -(-spare_rows // 2)  # Each caller waits for the others' rows too.
             spare_rows = self._prefill(step, spare_rows)
         for sequence in decoding:
             drafts = self._drafts(sequence, draft_threshold, spare_rows)
