@@ -161,7 +161,7 @@ def main():
         if options.litellm:
             servers["LiteLLM"] = litellm(stack, options.litellm, url, folder)
         columns = ("A streamed chunk", "A small request", "A 200 KB request")
-        print("Targets: a chunk within 2× of copying; a request 10× below LiteLLM; under 100 MB.\n")
+        print("Targets: a chunk within 2× of copying; a request 15× below LiteLLM; under 100 MB.\n")
         print_row("CPU, µs", *columns, "Peak MB", "Start, s", header=True)
         for name, cells in measure(servers, options.rounds).items():
             print_row(
