@@ -50,6 +50,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     prefix_cache_tokens: Annotated[int, Meta(ge=0)] = 8192
     """The cache of past prompts grows to this. It also keeps what running sequences have freed."""
     speculation: bool = True
+    draft: str | None = None
+    """A smaller model with the same vocabulary, which drafts tokens for this one."""
     precision: Precision | None = None
     """On the CPU runner, for weights that the files hold as floats. By default, int8."""
     format: str | None = None

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from lastword.core.request import Envelope, Generation, Input, Request, Sampling
 from lastword.core.token_turn import Vocabulary
+from lastword.engine.drafts.drafter import Drafter
 from lastword.engine.fairness import PATIENCE, TIME_SLICE
 from lastword.engine.job import Job
 from lastword.engine.scheduler import Scheduler
@@ -32,7 +33,7 @@ class Bench:
         self.sequences, self.released, self.speculation = [], [], speculation
         self.rows = 0
         self.scheduler = Scheduler(
-            self.pool, self.capacity, max_batch, self.start, self.released.append
+            self.pool, self.capacity, max_batch, self.start, self.released.append, Drafter()
         )
 
     def add(self, prompt, max_tokens, n=1, caller=""):
@@ -61,7 +62,7 @@ class Bench:
     def step(self):
         """Each scheduled sequence's segment, by the order in which the sequences started."""
         self.scheduler.remove_finished()
-        step = self.scheduler.schedule(draft_threshold=0.1)
+        step = self.scheduler.schedule()
         for sequence, segment in step:
             assert len(segment.blocks) * BLOCK >= segment.start + len(segment.tokens)
             self.rows += len(segment.tokens)

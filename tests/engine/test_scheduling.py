@@ -3,6 +3,7 @@ import random
 import pytest
 
 from lastword import Generator
+from lastword.engine.drafts.acceptance import Acceptance
 from lastword.engine.state.blocks import BlockPool, BlockTable
 from tests.conftest import SMALL, load_model
 from tests.support.scripted import START, scripted
@@ -31,6 +32,19 @@ def plain():
 @pytest.mark.parametrize("settings", [{}, {"threads": 3}, {"speculation": False}])
 def test_batching_threads_and_speculation_change_no_bit(plain, settings):
     assert replies(**settings)[0] == plain
+
+
+@pytest.mark.parametrize("settings", [{}, {"kv_cache_mib": 16}])
+def test_a_draft_model_changes_no_bit(plain, free_drafts, settings):
+    assert replies(draft=SMALL, **settings)[0] == plain
+
+
+def test_a_draft_model_draws_with_the_keys_of_the_real_draws(free_drafts, monkeypatch):
+    outcomes = []
+    monkeypatch.setattr(Acceptance, "record", lambda *_, accepted: outcomes.append(accepted))
+    with Generator(load_model(SMALL, draft=SMALL)) as generator:
+        generator.generate(user("Tell me a story."), temperature=1, max_tokens=40, min_tokens=40)
+    assert len(outcomes) > 20 and all(outcomes)
 
 
 def test_a_warm_cache_changes_no_bit(plain):

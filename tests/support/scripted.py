@@ -1,6 +1,7 @@
 """A model that says what a test tells it to, through the real engine, sampler and KV blocks."""
 
 import time
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -8,6 +9,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from lastword.core.request import Sampling
+from lastword.engine.drafts.draft_model import DraftModel
 from lastword.engine.local_model import LocalModel
 from lastword.engine.loop import Engine
 from lastword.engine.preparer import Preparer
@@ -131,24 +133,29 @@ def scripted(
     favourites=None,
     capacity=1024,
     budget=None,
+    draft=None,
     **settings,
 ):
-    """`opening` is what the template writes at the start of the assistant's turn."""
-    tokenizer = make_tokenizer([*script, *(favourites or ())], markers)
-    runner = ScriptedRunner(
+    """`opening` is what the template writes at the start of the assistant's turn.
+
+    `draft` is the script of a draft model, which takes no time.
+    """
+    tokenizer = make_tokenizer([*script, *(favourites or ()), *(draft or ())], markers)
+    saying = partial(
+        ScriptedRunner,
         tokenizer,
-        script,
         skip=len(opening.encode()),
         context=context,
         blocks=blocks,
-        delay=delay,
         favourites=favourites or {},
     )
+    runner = saying(script, delay=delay)
+    draft_model = draft and DraftModel(saying(draft, delay=0), len(tokenizer.pieces), context)
     template = Template(TEMPLATE, {"opening": opening})
     conversations = Conversations(
         template, tokenizer.added, [EOS, CONTROL, START], format_named(format)
     )
-    engine = Engine(runner, EngineSettings(**settings), budget)
+    engine = Engine(runner, EngineSettings(**settings), budget, draft_model)
     eos = {tokenizer.added[EOS]}
     preparer = Preparer(
         tokenizer, conversations, eos, Sampling(temperature=0), engine.capacity.context

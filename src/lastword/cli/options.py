@@ -29,6 +29,7 @@ Model = Annotated[
         show_default=DEFAULT_MODEL,
     ),
 ]
+DraftFlag = Annotated[str | None, option("draft", "A smaller model that drafts for MODEL.")]
 Threads = Annotated[int | None, option("threads", "Compute threads.", "physical cores")]
 PrecisionFlag = Annotated[Precision | None, option("precision", "For the CPU runner.", "int8")]
 RunnerFlag = Annotated[RunnerName | None, option("runner", "What runs a local model.", "auto")]

@@ -9,6 +9,7 @@ import typer
 from lastword.cli.options import (
     ChatTemplate,
     Device,
+    DraftFlag,
     Model,
     PrecisionFlag,
     RunnerFlag,
@@ -79,6 +80,7 @@ def serve(
     frequency_penalty: Annotated[float | None, sampling("frequency-penalty")] = None,
     repetition_penalty: Annotated[float | None, sampling("repetition-penalty")] = None,
     precision: PrecisionFlag = None,
+    draft: DraftFlag = None,
     speculation: Annotated[
         Literal["on", "off"] | None, option("speculation", "Draft from the prompt.", "on")
     ] = None,
@@ -111,6 +113,7 @@ def serve(
         presence_penalty=presence_penalty,
         frequency_penalty=frequency_penalty,
         repetition_penalty=repetition_penalty,
+        draft=draft,
         speculation=speculation and speculation == "on",
         instruction_set=instruction_set,
     )

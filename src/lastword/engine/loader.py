@@ -1,6 +1,8 @@
 """From a model's name to a model that is ready to answer."""
 
 import hashlib
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,8 @@ from lastword.checkpoints.checkpoint import Checkpoint
 from lastword.core.errors import ModelError
 from lastword.core.limits import RequestLimits
 from lastword.core.request import Sampling
+from lastword.engine.drafts.draft_model import DraftModel
+from lastword.engine.drafts.pairing import shared_vocabulary
 from lastword.engine.local_model import LocalModel
 from lastword.engine.loop import Engine
 from lastword.engine.preparer import Preparer
@@ -21,6 +25,7 @@ from lastword.engine.tokenizer import Tokenizer
 from lastword.formats.conversation import Conversations
 from lastword.formats.records import format_named
 from lastword.formats.template import Template
+from lastword.runners.interface import Runner
 from lastword.runners.selection import choose_runner
 from lastword.settings import EngineSettings
 
@@ -38,9 +43,16 @@ def load(source: str, settings: EngineSettings, limits: RequestLimits) -> LocalM
     eos = {token for token in eos if 0 <= token < size}
     chosen = msgspec.convert(settings, Sampling, from_attributes=True)
     defaults = with_defaults(chosen, defaults_from(generation))
+    start_draft = (
+        _prepare_draft(settings.draft, source, tokenizer, settings) if settings.draft else None
+    )
     runner = prepared.start()
+    with ExitStack() as on_failure:
+        on_failure.callback(runner.close)
+        draft_model = start_draft(runner) if start_draft else None
+        on_failure.pop_all()
     has_own_budget = settings.kv_cache_mib or runner.capacity.reserved
-    engine = Engine(runner, settings, None if has_own_budget else process_budget())
+    engine = Engine(runner, settings, None if has_own_budget else process_budget(), draft_model)
     capacity = settings.max_batch + limits.waiting_requests
     template = conversations and (conversations.template.source, conversations.format)
     facts = (
@@ -56,6 +68,29 @@ def load(source: str, settings: EngineSettings, limits: RequestLimits) -> LocalM
     identity = hashlib.sha256(repr(facts).encode()).hexdigest()
     preparer = Preparer(tokenizer, conversations, eos, defaults, engine.capacity.context)
     return LocalModel(engine, preparer, capacity, identity)
+
+
+def _prepare_draft(
+    draft: str, source: str, tokenizer: Tokenizer, settings: EngineSettings
+) -> Callable[[Runner], DraftModel]:
+    """Check a pairing before any weights are downloaded."""
+    pairing = f"{draft} cannot draft for {source}"
+    if not settings.speculation:
+        raise ModelError(f"{pairing}: speculation is off")
+    checkpoint = open_checkpoint(draft)
+    prepared = choose_runner(checkpoint, settings)
+    size = shared_vocabulary(
+        tokenizer, load_tokenizer(checkpoint, prepared.vocabulary_size), pairing
+    )
+
+    def start(drafted_for: Runner) -> DraftModel:
+        runner = prepared.start()
+        if not (runner.capacity.paged and drafted_for.capacity.paged):
+            runner.close()
+            raise ModelError(f"{pairing}: one keeps a state that cannot be rolled back")
+        return DraftModel(runner, size, settings.prefix_cache_tokens)
+
+    return start
 
 
 def load_tokenizer(checkpoint: Checkpoint, size: int) -> Tokenizer:

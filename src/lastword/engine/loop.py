@@ -17,13 +17,14 @@ from typing import Any
 
 from lastword import logs
 from lastword.core.errors import ModelError, RequestError
-from lastword.engine.drafts.threshold import DraftThreshold
+from lastword.engine.drafts.draft_model import DraftModel
+from lastword.engine.drafts.drafter import Drafter
 from lastword.engine.job import Job
 from lastword.engine.scheduler import Scheduled, Scheduler
 from lastword.engine.sequence import Sequence
 from lastword.engine.state.blocks import BlockPool
 from lastword.engine.state.budget import Holding, KvBudget
-from lastword.runners.interface import Runner
+from lastword.runners.interface import Capacity, Runner, blocks_within
 from lastword.settings import EngineSettings
 
 
@@ -34,25 +35,27 @@ class _Signal(Enum):
 
 class Engine:
     def __init__(
-        self, runner: Runner, settings: EngineSettings, budget: KvBudget | None = None
+        self,
+        runner: Runner,
+        settings: EngineSettings,
+        budget: KvBudget | None = None,
+        draft_model: DraftModel | None = None,
     ) -> None:
         """`budget` is given if the KV cache's memory is shared with other engines."""
         self.runner = runner
         self.alive = True
-        context = min(runner.capacity.context, settings.max_context or runner.capacity.context)
-        self.capacity = capacity = replace(runner.capacity, context=context)
+        capacity = runner.capacity
+        if draft_model:
+            capacity = _shared(capacity, draft_model.runner.capacity)
+        context = min(capacity.context, settings.max_context or capacity.context)
+        self.capacity = capacity = replace(capacity, context=context)
         self._budget = budget
         self._speculation = settings.speculation and capacity.paged
-        cached_blocks = settings.prefix_cache_tokens // capacity.block_size
-        pool = BlockPool(
-            capacity.block_count,
-            capacity.block_size,
-            capacity.block_count if capacity.reserved else cached_blocks,
-            sharing=capacity.paged,
-            warm=capacity.warm_blocks,
+        self._drafter = Drafter(draft_model)
+        pool = BlockPool.of(capacity, settings.prefix_cache_tokens)
+        self.scheduler = Scheduler(
+            pool, capacity, settings.max_batch, self._start, runner.release, self._drafter
         )
-        self.scheduler = Scheduler(pool, capacity, settings.max_batch, self._start, runner.release)
-        self._draft_threshold = DraftThreshold()
         self._inbox: queue.SimpleQueue[Job | _Signal] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._open: set[Job] = set()
@@ -102,6 +105,7 @@ class Engine:
         self.scheduler.clear()
         if self._budget:
             self._budget.leave(self._wake)
+        self._drafter.close()
         self.runner.close()
 
     def _receive(self) -> bool:
@@ -127,6 +131,7 @@ class Engine:
         pool.limit = min(pool.total, allowance.use // size)
         if holding.resident > max(allowance.keep, holding.in_use):
             self.runner.discard(pool.trim(allowance.keep // size))
+            self._drafter.trim(pool.resident * pool.size)
             self._budget.report(self._wake, holding._replace(resident=pool.resident * size))
 
     def _start(self, job: Job) -> Sequence | None:
@@ -145,7 +150,7 @@ class Engine:
             if sequence.job.control.is_dropped(sequence.choice):
                 self._advance(sequence, sequence.drop)
         self.scheduler.remove_finished()
-        if step := self.scheduler.schedule(self._draft_threshold.value):
+        if step := self.scheduler.schedule():
             self._compute(step)
         self.scheduler.remove_finished()
         for job in self._with_news:
@@ -171,7 +176,7 @@ class Engine:
     def _forward(self, step: list[Scheduled]) -> bool:
         """Run segments in one pass, and record the result. False means that the pass failed."""
         segments = [segment for _, segment in step]
-        *first_rows, wanted = accumulate((segment.wanted for segment in segments), initial=0)
+        *first_rows, _ = accumulate((segment.wanted for segment in segments), initial=0)
         began = time.perf_counter()
         try:
             logits = self.runner.forward(segments)
@@ -185,8 +190,7 @@ class Engine:
         except Exception:
             logs.exception("a step failed")
             return False
-        seconds, rows = time.perf_counter() - began, sum(len(each.tokens) for each in segments)
-        self._draft_threshold.record(seconds, rows, len(step), has_prefill=wanted < rows)
+        self._drafter.step_time.record(segments, time.perf_counter() - began)
         for (sequence, segment), first_row in zip(step, first_rows, strict=True):
             self._advance(sequence, sequence.record, segment, logits, first_row)
         return True
@@ -200,6 +204,16 @@ class Engine:
         if sequence.ended:
             sequence.job.ended.add(sequence.choice)
         self._with_news[sequence.job] = None
+
+
+def _shared(capacity: Capacity, draft: Capacity) -> Capacity:
+    """Within the same memory, each block also pays for the draft model's copy of its tokens."""
+    if capacity.reserved:
+        return capacity
+    block_bytes = capacity.block_bytes + draft.block_bytes * capacity.block_size // draft.block_size
+    count = blocks_within(capacity.block_count * capacity.block_bytes, block_bytes)
+    context = min(capacity.context, count * capacity.block_size)
+    return replace(capacity, context=context, block_count=count, block_bytes=block_bytes)
 
 
 def _request_error(failure: Exception) -> RequestError:

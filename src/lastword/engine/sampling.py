@@ -64,17 +64,25 @@ class Chooser:
             self._seen.add(token)
             self._repeated.append(token)
 
-    def draw(self, row: int, banned: Collection[int], attempt: int, mask: bytes | None) -> Draw:
+    def draw(
+        self,
+        row: int,
+        banned: Collection[int],
+        attempt: int = 0,
+        mask: bytes | None = None,
+        *,
+        ahead: int = 0,
+    ) -> Draw:
+        """For the next position, or one `ahead` of it. Penalties count only the tokens so far."""
         added = self._added | dict.fromkeys(banned, -math.inf) if banned else self._added
         adjustment = None
         if added or self._repeated:
             adjustment = Adjustment(self._repeated, self._repetition, added)
-        key = (self._key + attempt * _ATTEMPT_STRIDE) % 2**63
+        key = (self._key + ahead * _POSITION_STRIDE + attempt * _ATTEMPT_STRIDE) % 2**63
         return Draw(row, self._sampler, key, adjustment, mask)
 
     def first_draws(self, rows: range, banned: Collection[int]) -> Iterator[Draw]:
         """For the next positions, as far as they are known: a penalty depends on what is drawn."""
-        yield (first := self.draw(rows[0], banned, 0, None))
-        if not (self._presence or self._frequency or self._repetition != 1):
-            for ahead, row in enumerate(rows[1:], 1):
-                yield first._replace(row=row, key=(first.key + ahead * _POSITION_STRIDE) % 2**63)
+        has_penalty = self._presence or self._frequency or self._repetition != 1
+        for ahead, row in enumerate(rows[:1] if has_penalty else rows):
+            yield self.draw(row, banned, ahead=ahead)

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
+from lastword.engine.drafts.drafter import Drafter
 from lastword.engine.fairness import Caller, Claim, Fairness, is_much_shorter, is_paused, job_of
 from lastword.engine.job import Job
 from lastword.engine.sequence import Sequence
@@ -46,6 +47,7 @@ class Scheduler:
         max_batch: int,
         start: Callable[[Job], Sequence | None],
         release: Callable[[int], None],
+        drafter: Drafter,
     ) -> None:
         """`start` makes a job's next choice, or returns None if that has ended at once.
 
@@ -64,6 +66,7 @@ class Scheduler:
         self._capacity = capacity
         self._start = start
         self._release = release
+        self._drafter = drafter
         self._has_changed = False
         self._start_costs: Counter[Caller] = Counter()
 
@@ -103,7 +106,7 @@ class Scheduler:
                 self._preempt(sequence)
         self.pool.forget()
 
-    def schedule(self, draft_threshold: float) -> list[Scheduled]:
+    def schedule(self) -> list[Scheduled]:
         """Decoding sequences get a row each, prefill shares the rest, and drafts fill what is left."""
         self._fairness.begin_step(next(iter(self._jobs), None))
         self._grow_or_preempt()
@@ -118,10 +121,13 @@ class Scheduler:
             if sum(bool(caller.running) for caller in self._callers.values()) > 1:
                 spare_rows = -(-spare_rows // 2)  # Each caller waits for the others' rows too.
             spare_rows = self._prefill(step, spare_rows)
-        for sequence in decoding:
-            drafts = self._drafts(sequence, draft_threshold, spare_rows)
-            step.append(self._scheduled(sequence, 1, drafts))
-            spare_rows -= len(drafts)
+        if decoding:
+            rows = len(decoding) + sum(len(segment.tokens) for _, segment in step)
+            limits = {sequence: self._draft_limit(sequence) for sequence in decoding}
+            proposed = self._drafter.propose(limits, rows, spare_rows)
+            for sequence, drafts in zip(decoding, proposed, strict=True):
+                fits = drafts and self.pool.grow(sequence.table, len(sequence.tokens) + len(drafts))
+                step.append(self._scheduled(sequence, 1, drafts if fits else []))
         return step
 
     def _prefill(self, step: list[Scheduled], spare_rows: int) -> int:
@@ -158,12 +164,12 @@ class Scheduler:
         to_edge = spare_rows - (sequence.computed + spare_rows) % self.pool.size
         return to_edge if to_edge > 0 else spare_rows
 
-    def _drafts(self, sequence: Sequence, threshold: float, spare_rows: int) -> list[int]:
+    def _draft_limit(self, sequence: Sequence) -> int:
+        limit = max(0, sequence.tokens_left - 1)
         length, switch = len(sequence.tokens), self._capacity.long_rope_after
         if switch is not None and length <= switch:
-            spare_rows = min(spare_rows, switch - length)  # Later tokens are of another variant.
-        drafts = sequence.drafts(threshold, spare_rows)
-        return drafts if drafts and self.pool.grow(sequence.table, length + len(drafts)) else []
+            return min(limit, switch - length)  # Later tokens are of another variant.
+        return limit
 
     def _scheduled(self, sequence: Sequence, count: int, drafts: list[int]) -> Scheduled:
         table, start, end = sequence.table, sequence.computed, sequence.computed + count
@@ -333,4 +339,5 @@ class Scheduler:
         self.pool.publish(sequence.table, sequence.tokens, sequence.computed)
         self.pool.release(sequence.table)
         self._release(sequence.id)
+        self._drafter.release(sequence.id)
         self._has_changed = True

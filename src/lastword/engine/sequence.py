@@ -16,6 +16,8 @@ from itertools import count
 from lastword.core.errors import RequestError
 from lastword.core.events import Cause, Ending, Failure, Logprobs, Text, TokenLogprob
 from lastword.core.token_turn import TokenTurn
+from lastword.engine.drafts.draft import MAX_DRAFT, Draft
+from lastword.engine.drafts.lookahead import Lookahead
 from lastword.engine.drafts.prompt_lookup import PromptLookup
 from lastword.engine.grammar.guide import Guide
 from lastword.engine.healing import Healing
@@ -75,6 +77,14 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
+    def tokens_written(self) -> int:
+        return self._turn.count
+
+    @property
+    def tokens_left(self) -> int:
+        return self._turn.limit - self._turn.count
+
+    @property
     def is_past_prompt(self) -> bool:
         return self.computed >= self._prompt_length
 
@@ -98,12 +108,15 @@ class Sequence:
         self.computed = 0
         self._reports_cached_tokens = False
 
-    def drafts(self, threshold: float, room: int) -> list[int]:
-        """Tokens to run after the last one, in the hope that they come next."""
-        room = min(room, self._turn.limit - self._turn.count - 1)
+    def own_draft(self, most: int) -> Draft:
+        """What is likely to come next, as far as that can be told without a model."""
         if self._guide and self._guide.forced:
-            return list(self._guide.forced)[: max(room, 0)]
-        return self._lookup.draft(threshold, room) if self._lookup else []
+            forced = list(self._guide.forced)[:most]
+            return Draft(forced, [1.0] * len(forced))
+        return self._lookup.draft(min(most, MAX_DRAFT)) if self._lookup else Draft()
+
+    def lookahead(self) -> Lookahead:
+        return Lookahead(self._chooser, self._bans(), self._guide and self._guide.copy_grammar())
 
     def start(self) -> None:
         """Do whatever needs no logits."""

@@ -1,14 +1,11 @@
-"""Prompt lookup: drafting the tokens that followed when the last few appeared before.
-
-A draft token only adds a row to a step. The token at each position is still drawn from that
-position's own logits with its own key, so drafting cannot change a reply.
-"""
+"""Prompt lookup: drafting the tokens that followed when the last few appeared before."""
 
 from collections.abc import Sequence
 from itertools import count, pairwise
 from typing import TypeAlias
 
-MAX_DRAFT = 16
+from lastword.engine.drafts.draft import LOWEST_CHANCE, Draft
+
 _LONGEST_MATCH = 8
 """Matches of this length or more are judged alike."""
 _PRIOR_ACCEPTANCE = (0.0, 0.0, 0.25, 0.4, 0.55, 0.65, 0.7, 0.75, 0.85)
@@ -53,12 +50,13 @@ class PromptLookup:
                     break
         self._reply_index[triple] = self._reply_index[pair] = len(tokens)
 
-    def draft(self, threshold: float, room: int) -> list[int]:
-        """At most `room` tokens, each with at least a chance of `threshold` of being accepted."""
-        chance, size = 1.0, 0
-        while self._match_length and size < min(room, MAX_DRAFT):
-            chance *= self._acceptance[min(self._match_length + size, _LONGEST_MATCH)]
-            if chance < threshold:
-                break
-            size += 1
-        return self._tokens[self._match_end : self._match_end + size]
+    def draft(self, most: int) -> Draft:
+        draft = Draft()
+        if self._match_length:
+            following = self._tokens[self._match_end : self._match_end + most]
+            for length, token in enumerate(following, self._match_length):
+                acceptance = self._acceptance[min(length, _LONGEST_MATCH)]
+                if draft.chance * acceptance < LOWEST_CHANCE:
+                    break
+                draft.add(token, acceptance)
+        return draft

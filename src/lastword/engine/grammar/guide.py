@@ -89,6 +89,10 @@ class Guide:
         """Whether the grammar of the whole answer has taken over."""
         return self._rules.answer is not None and self._pending is None
 
+    def copy_grammar(self) -> LLMatcher | None:
+        """The one that binds the next token, if any does, for looking ahead."""
+        return self._active and self._active.deep_copy()
+
     def permits(self, token: int) -> bool:
         vocabulary, state = self._rules.vocabulary, self._turn.state
         piece = vocabulary.pieces[token]

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple, TypeAlias
 
-from lastword.runners.interface import Variant
+from lastword.runners.interface import Capacity, Variant
 
 PrefixKey: TypeAlias = tuple[Hashable, tuple[int, ...]]
 """What came before a block, and its tokens."""
@@ -67,6 +67,13 @@ class BlockPool:
         self._prefixes: dict[PrefixKey, _Prefix] = {}
         self._keys: dict[int, PrefixKey] = {}
         self._serials = count()
+
+    @classmethod
+    def of(cls, capacity: Capacity, cached_tokens: int) -> "BlockPool":
+        """For a runner's blocks. Its cache of past prompts grows to `cached_tokens`."""
+        total, size = capacity.block_count, capacity.block_size
+        keep = total if capacity.reserved else cached_tokens // size
+        return cls(total, size, keep, sharing=capacity.paged, warm=min(total, capacity.warm_blocks))
 
     @property
     def in_use(self) -> int:
