@@ -12,6 +12,7 @@ from aiohttp import web
 from lastword import LastwordError
 from lastword.check.checker import Settings, run
 from lastword.check.probes import PROBES
+from lastword.settings import DEFAULT_MODEL
 from tests.conftest import load_model
 from tests.support import commands
 from tests.support.faulty import CONTEXT, Faulty, message_lengths
@@ -185,8 +186,10 @@ def test_the_gateway_repairs_what_a_probe_finds(host, probe):
     assert len(statuses) >= 2 and set(statuses) == {"pass"}
 
 
-def test_lastword_passes_on_all_four_apis(granite):
-    findings = check(granite.url)
+def test_lastword_passes_on_all_four_apis():
+    # With this context the long prompt is refused, which takes far less time than reading it.
+    with serving(load_model(DEFAULT_MODEL, max_context=4096)) as server:
+        findings = check(server.url)
     assert not having("fail", findings) and not findings.unchecked
     assert all(name.startswith("reasoning") for name in FAULTS.keys() - having("pass", findings))
 

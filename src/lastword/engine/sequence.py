@@ -116,7 +116,8 @@ class Sequence:
         return self._lookup.draft(min(most, MAX_DRAFT)) if self._lookup else Draft()
 
     def lookahead(self) -> Lookahead:
-        return Lookahead(self._chooser, self._bans(), self._guide and self._guide.copy_grammar())
+        grammar = self._guide.copy_grammar() if self._guide else None
+        return Lookahead(self._chooser, self._bans(), grammar)
 
     def start(self) -> None:
         """Do whatever needs no logits."""
