@@ -140,6 +140,8 @@ class Input(Struct, frozen=True, kw_only=True):
 
     messages: tuple[Message, ...] = ()
     prompts: tuple[Prompt, ...] = ()
+    suffix: str = ""
+    """What follows each of the prompts. The model writes what goes between."""
     tools: tuple[Tool, ...] = ()
     template_arguments: Mapping[str, Any] = {}
     prefill: bool = False
@@ -167,6 +169,8 @@ class Generation(Struct, frozen=True, kw_only=True):
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     include_stop: bool = False
+    end_text: str = ""
+    """Text that is cut off like a stop sequence, but that ends the turn as an end token would."""
 
     constraint: Constraint | None = None
     tool_choice: ToolChoice = ToolChoice.AUTO

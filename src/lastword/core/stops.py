@@ -1,6 +1,6 @@
 """Stop sequences, cut to the character."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from functools import lru_cache
 
 from lastword.core.matcher import Matcher
@@ -17,7 +17,10 @@ class StopGate:
     ('the ', '', 'END')
     """
 
-    def __init__(self, stops: str | Sequence[str], *, include_stop: bool = False) -> None:
+    def __init__(
+        self, stops: str | Sequence[str], *, include_stop: bool | Set[str] = False
+    ) -> None:
+        """`include_stop` keeps the matched stop in the text: whichever it is, or only those given."""
         self.matched: str | None = None
         """The stop that ended the text. Once it is set, nothing more comes through."""
         self._matcher = _matcher_for((stops,) if isinstance(stops, str) else tuple(stops))
@@ -44,6 +47,8 @@ class StopGate:
             return ""
         at, self.matched = self._matcher.find(held, final=final, floor=self._floor)
         if self.matched is not None:
-            return held[:at] + self.matched if self._include_stop else held[:at]
+            kept = self._include_stop
+            is_kept = kept if isinstance(kept, bool) else self.matched in kept
+            return held[:at] + self.matched if is_kept else held[:at]
         self._held, self._floor = held[at:], max(0, self._floor - at)
         return held[:at]

@@ -58,7 +58,10 @@ class Turn:
         """Characters of raw text so far."""
         self.alignment = Alignment() if generation.logprobs is not None else None
         self._splitter = Splitter(markup) if markup.reasoning or markup.calls else None
-        self._gate = StopGate(stops, include_stop=generation.include_stop) if stops else None
+        self._end_text = generation.end_text if generation.end_text not in stops else ""
+        cut_at = (*stops, self._end_text) if self._end_text else stops
+        kept = generation.include_stop and frozenset(stops)
+        self._gate = StopGate(cut_at, include_stop=kept) if cut_at else None
         self._out = out
         self._shows_reasoning = generation.show_reasoning
         self._stops_count = True
@@ -142,6 +145,8 @@ class Turn:
             ending = _malformed_call()
         closed = self._reasoning_closed(ending.cause)
         why_empty = self._why_empty(ending.cause, closed) if has_tokens else None
+        if ending.matched == self._end_text:
+            ending = Ending(Cause.END_OF_TURN)
         unenforced = ending.unenforced or self._unenforced
         ending = replace(
             ending, reasoning_closed=closed, empty_because=why_empty, unenforced=unenforced

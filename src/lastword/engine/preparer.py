@@ -16,10 +16,12 @@ from lastword.core.request import Control, Prompt, Request, Sampling
 from lastword.core.token_turn import Vocabulary
 from lastword.engine.grammar.compiler import Grammars
 from lastword.engine.healing import PrefixIndex
+from lastword.engine.infiller import Infiller, ending_at_suffix
 from lastword.engine.job import Job
 from lastword.engine.sampling import with_defaults
 from lastword.engine.tokenizer import Tokenizer, too_long
 from lastword.formats.conversation import Conversations
+from lastword.formats.infill import infill_of
 
 
 class Preparer:
@@ -40,8 +42,17 @@ class Preparer:
         )
         syntax = conversations.format.calls if conversations else None
         self._grammars = Grammars(tokenizer, self.vocabulary, syntax)
+        infill = infill_of(tokenizer.added)
+        self._infiller = Infiller(infill, tokenizer, self.vocabulary) if infill else None
         self._defaults = defaults
         self._context = context
+
+    @property
+    def infiller(self) -> Infiller:
+        if not self._infiller:
+            message = "this model has no fill-in-the-middle tokens: it can only continue a prompt"
+            raise RequestError(message, "suffix")
+        return self._infiller
 
     @cached_property
     def _prefixes(self) -> PrefixIndex:
@@ -63,10 +74,10 @@ class Preparer:
             sampling = replace(sampling, seed=secrets.randbits(64))
         echoed = request.input.prompts if request.generation.echo else ()
         return Job(
-            request=request,
+            request=ending_at_suffix(request),
             prompts=prompts,
             sampling=sampling,
-            vocabulary=self.vocabulary,
+            vocabulary=self.infiller.vocabulary if request.input.suffix else self.vocabulary,
             deliver=deliver,
             control=control,
             markup=markup,
@@ -108,8 +119,10 @@ class Preparer:
         return [self.tokenizer.encode_prompt(rendered.pieces, limit)], markup
 
     def _raw_prompt(self, request: Request, prompt: Prompt, limit: int) -> list[int]:
-        if isinstance(prompt, str):
-            special = request.input.add_special_tokens
+        suffix, special = request.input.suffix, request.input.add_special_tokens
+        if suffix:
+            tokens = self.infiller.prompt(prompt, suffix, limit, add_special=special)
+        elif isinstance(prompt, str):
             tokens = self.tokenizer.encode_prompt([prompt], limit, add_special_tokens=special)
         elif len(prompt) > limit:
             raise too_long(len(prompt), limit)

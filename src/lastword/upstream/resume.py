@@ -145,6 +145,8 @@ def plain_answer(request: Request, sent: Sequence[Event]) -> str | None:
     has_token_prompt = any(not isinstance(prompt, str) for prompt in request.input.prompts)
     if request.choices > 1 or is_constrained or has_token_prompt or generation.echo:
         return None
+    if request.input.suffix:  # The answer so far would move to the other side of the markers.
+        return None
     if any(isinstance(e, Reasoning | ReasoningSignature | Refusal | CallStart) for e in sent):
         return None
     if any(

@@ -10,11 +10,12 @@ from lastword.protocols.passages import (
     Part,
     Passage,
     Path,
+    Prose,
     passages_of,
     skipped,
 )
 
-_REST = Fields({**OPTIONS, **skipped("prompt", "add_special_tokens")})
+_REST = Fields({**OPTIONS, **skipped("prompt", "add_special_tokens"), "suffix": Prose("suffix")})
 
 
 def passages(body: Mapping[str, Any], detokenize: Detokenize) -> Iterator[Passage]:

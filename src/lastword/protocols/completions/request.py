@@ -11,6 +11,7 @@ from lastword.protocols.codec import Count, convert
 
 class CompletionRequest(openai.Options, kw_only=True):
     prompt: str | list[Any]
+    suffix: str | None = None
     logprobs: Count | bool | None = None
     add_special_tokens: bool | None = None
 
@@ -18,8 +19,12 @@ class CompletionRequest(openai.Options, kw_only=True):
 def read(body: Json) -> Request:
     wire = convert(body, CompletionRequest)
     given = Input(
-        prompts=_prompts(wire.prompt), add_special_tokens=wire.add_special_tokens is not False
+        prompts=_prompts(wire.prompt),
+        suffix=wire.suffix or "",
+        add_special_tokens=wire.add_special_tokens is not False,
     )
+    if given.suffix and wire.echo:
+        raise RequestError("echo cannot be used with a suffix", "echo")
     logprobs = wire.logprobs
     if isinstance(logprobs, bool):
         logprobs = 0 if logprobs else None

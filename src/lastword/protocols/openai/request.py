@@ -68,6 +68,9 @@ class Options(SamplingOptions, kw_only=True):
         """`own` are the fields of `Generation` that only this protocol has."""
         older_limit = token_limit("max_tokens", self.max_tokens)
         limit = token_limit("max_completion_tokens", self.max_completion_tokens)
+        unread = [
+            n for n in fields_set(origin.body, OTHER_SERVERS) if n not in self.__struct_fields__
+        ]
         generation = Generation(
             n=self.n or 1,
             sampling=self.sampling(),
@@ -78,7 +81,7 @@ class Options(SamplingOptions, kw_only=True):
             stop_token_ids=tuple(self.stop_token_ids or ()),
             include_stop=bool(self.include_stop_str_in_output),
             constraint=self._constraint(),
-            foreign=(*foreign, *fields_set(origin.body, OTHER_SERVERS)),
+            foreign=(*foreign, *unread),
             **own,
         )
         usage = self.stream_options or _StreamOptions()
