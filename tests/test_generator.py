@@ -54,6 +54,29 @@ def test_generate_many_keeps_order_beyond_the_waiting_limit():
     assert [r.usage.prompt_tokens for r in results] == [n % 9 + 1 for n in range(700)]
 
 
+def test_generate_many_hands_over_each_result_as_it_comes():
+    seen = []
+    with Generator(scripted("a", "b", "c", delay=0.002)) as generator:
+        results = generator.generate_many(
+            ["x" * 900 + START, START],
+            progress=True,
+            on_result=lambda index, result: seen.append((index, result, threading.get_ident())),
+        )
+    here = threading.get_ident()
+    assert seen == [(1, results[1], here), (0, results[0], here)]
+
+
+@pytest.mark.parametrize("bad", ["x" * 3000, None, [{"role": "nobody"}], {"role": "user"}])
+def test_a_failure_among_many_names_its_index_or_takes_its_place(bad):
+    with Generator(scripted("a")) as generator:
+        with pytest.raises(RequestError, match=r"^prompts\[1\]: ") as raised:
+            generator.generate_many([START, bad, START])
+        first, failure, last = generator.generate_many([START, bad, START], return_errors=True)
+    assert (first.text, last.text) == ("a", "a")
+    assert (raised.value.index, failure.index, failure.status) == (1, 1, 400)
+    assert str(failure) == str(raised.value)
+
+
 class Struct(msgspec.Struct):
     name: str
     age: int

@@ -54,6 +54,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     """A smaller model with the same vocabulary, which drafts tokens for this one."""
     precision: Precision | None = None
     """On the CPU runner, for weights that the files hold as floats. By default, int8."""
+    adapter: str | None = None
+    """A PEFT LoRA's folder or Hugging Face id, to be merged into the weights."""
     format: str | None = None
     chat_template: str | None = None
     """A file to use in place of the model's own template."""

@@ -46,6 +46,9 @@ class Checkpoint(Protocol):
     def settings(self, name: str) -> dict[str, Any]:
         """A JSON file's object, or an empty one if the model has no such file."""
 
+    def has(self, name: str) -> bool:
+        """Whether there is a tensor of this name."""
+
     def bits(self, name: str) -> int | None:
         """4 or 8 for a tensor that is already in groups which the kernels can take as they are."""
 

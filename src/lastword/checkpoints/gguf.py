@@ -94,6 +94,9 @@ class GgufCheckpoint:
     def settings(self, name: str) -> dict[str, Any]:
         return dict(self._summary.get(name, {}))
 
+    def has(self, name: str) -> bool:
+        return name in self._summary["tensors"]
+
     def bits(self, name: str) -> int | None:
         return _BITS.get(self._location(name)["type"])
 

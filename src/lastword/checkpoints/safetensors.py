@@ -1,6 +1,5 @@
 """A model in Hugging Face's layout."""
 
-import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,20 +8,10 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from lastword.checkpoints import hub
 from lastword.checkpoints.checkpoint import Array, check_shape, identity_of
+from lastword.checkpoints.folder import INDEX, Folder
 from lastword.core.errors import ModelError
 
-_INDEX = "model.safetensors.index.json"
-_SETTINGS = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    _INDEX,
-]
 _DTYPES: dict[str, type[np.generic]] = {
     "F32": np.float32,
     "F16": np.float16,
@@ -30,7 +19,7 @@ _DTYPES: dict[str, type[np.generic]] = {
 }
 
 
-class _FloatTensor(NamedTuple):
+class FloatTensor(NamedTuple):
     array: Array
 
     def values(self, rows: Array | slice) -> Array:
@@ -45,29 +34,26 @@ class _Location(NamedTuple):
 class FolderCheckpoint:
     """Weights are downloaded only when first needed, so an unsupported model is refused early."""
 
-    def __init__(self, source: str) -> None:
-        self.source = source
-        self.folder = Path(source).expanduser()
-        self._remote = not self.folder.is_dir()
-        if self._remote:
-            self.folder = self._cached_folder() or hub.download(source, _SETTINGS)
+    def __init__(self, files: Folder) -> None:
+        self.files = files
+        self.source, self.folder = files.source, files.path
         self.config = self.settings("config.json")
         if not self.config:
-            raise ModelError(f"{source} has no config.json. For a GGUF model, name its .gguf file")
+            message = "has no config.json. For a GGUF model, name its .gguf file"
+            raise ModelError(f"{self.source} {message}")
 
     def text(self, name: str) -> str | None:
-        path = self.folder / name
-        return path.read_text(encoding="utf-8-sig") if path.is_file() else None
+        return self.files.text(name)
 
     def settings(self, name: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads(self.text(name) or "{}"))
-        except (ValueError, TypeError) as error:
-            raise ModelError(f"{self.folder / name} is not a JSON object: {error}") from error
+        return self.files.settings(name)
 
     @property
     def identity(self) -> object:
         return identity_of(location.path for location in self._locations.values())
+
+    def has(self, name: str) -> bool:
+        return name in self._locations
 
     def bits(self, name: str) -> None:
         return None
@@ -82,26 +68,23 @@ class FolderCheckpoint:
             raise ModelError(f"the tensor {name} is stored as {stored}, which is not supported")
         return np.dtype(_DTYPES[stored])
 
-    def tensor(self, name: str, shape: tuple[int, ...]) -> _FloatTensor:
+    def tensor(self, name: str, shape: tuple[int, ...]) -> FloatTensor:
         self.dtype(name)  # This refuses a tensor that is missing, or of an unsupported type.
         path, key = self._locations[name]
         with safe_open(path, "numpy") as file:
             array = file.get_tensor(key)
         check_shape(name, array.shape, shape)
-        return _FloatTensor(array)
+        return FloatTensor(array)
 
     def fetch_code(self) -> None:
         """Download the model's own Python files."""
-        if self._remote:
-            # A snapshot's folder is named for its commit, so later files match the earlier ones.
-            hub.download(self.source, ["*.py"], revision=self.folder.name)
+        self.files.fetch(["*.py"])
 
     def fetch_weights(self) -> dict[Path, list[str]]:
         """Download the weights if need be. Returns each file, and the keys that it holds."""
-        listed = self.settings(_INDEX).get("weight_map", {}).values()
+        listed = self.settings(INDEX).get("weight_map", {}).values()
         names = sorted(set(listed)) or ["model.safetensors"]
-        if self._remote and not all((self.folder / name).exists() for name in names):
-            hub.download(self.source, names, revision=self.folder.name)
+        self.files.fetch(names)
         keys = {}
         for path in (self.folder / name for name in names):
             try:
@@ -109,24 +92,20 @@ class FolderCheckpoint:
                     keys[path] = file.keys()
             except (OSError, SafetensorError) as error:
                 message = f"cannot read the weights in {path}: {error}"
-                if self._remote and path.exists():
+                if self.files.is_remote and path.exists():
                     message += f". Delete {path.resolve()} to download it again"
                 raise ModelError(message) from error
         return keys
 
     @cached_property
     def _locations(self) -> dict[str, _Location]:
-        """Each tensor by its name, less the prefix that a multimodal model gives its text model."""
         return {
-            key.replace("language_model.", ""): _Location(path, key)
+            text_model_name(key): _Location(path, key)
             for path, keys in self.fetch_weights().items()
             for key in keys
         }
 
-    def _cached_folder(self) -> Path | None:
-        """The folder of an earlier download that got as far as the weights."""
-        if not (config := hub.cached(self.source, "config.json")):
-            return None
-        folder = config.parent
-        complete = (folder / "tokenizer.json").exists() and any(folder.glob("*.safetensors"))
-        return folder if complete else None
+
+def text_model_name(key: str) -> str:
+    """A tensor's name, less the prefix that a multimodal model gives its text model."""
+    return key.replace("language_model.", "")

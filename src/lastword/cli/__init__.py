@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from lastword.cli.batch import batch
 from lastword.cli.chat import chat
 from lastword.cli.check import check
 from lastword.cli.serve import serve
@@ -34,5 +35,5 @@ def _main(
     pass
 
 
-for command in (serve, chat, check):
+for command in (serve, chat, batch, check):
     app.command()(command)

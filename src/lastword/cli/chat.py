@@ -1,6 +1,7 @@
 """`lastword chat`."""
 
 from lastword.cli.options import (
+    Adapter,
     ChatTemplate,
     Device,
     Model,
@@ -16,6 +17,7 @@ from lastword.settings import DEFAULT_MODEL
 
 def chat(
     model: Model = None,
+    adapter: Adapter = None,
     runner: RunnerFlag = None,
     device: Device = None,
     trust_remote_code: Trust = False,
@@ -27,8 +29,9 @@ def chat(
     from lastword.cli.terminal import converse
     from lastword.library.generator import Generator
 
-    name = model or DEFAULT_MODEL
+    name = model or adapter or DEFAULT_MODEL
     settings = given(
+        adapter=adapter,
         runner=runner,
         device=device,
         trust_remote_code=trust_remote_code,

@@ -35,6 +35,9 @@ PrecisionFlag = Annotated[Precision | None, option("precision", "For the CPU run
 RunnerFlag = Annotated[RunnerName | None, option("runner", "What runs a local model.", "auto")]
 Device = Annotated[str | None, option("device", "For torch: cpu, mps or cuda:N.", "the best")]
 Trust = Annotated[bool, option("trust-remote-code", "Run the model's own Python files.")]
+Adapter = Annotated[
+    str | None, option("adapter", "A PEFT LoRA's folder or id. Alone, it finds its base model.")
+]
 ChatTemplate = Annotated[
     str | None, option("chat-template", "A Jinja file to use for the model's own.")
 ]

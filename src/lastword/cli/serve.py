@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from lastword.cli.options import (
+    Adapter,
     ChatTemplate,
     Device,
     DraftFlag,
@@ -25,6 +26,7 @@ from lastword.settings import DEFAULT_MODEL, LogFormat
 
 def serve(
     model: Model = None,
+    adapter: Adapter = None,
     served_model_name: Annotated[
         str | None, option("served-model-name", "What callers call MODEL.", "MODEL")
     ] = None,
@@ -128,9 +130,10 @@ def serve(
         cache={} if cache else None,
     )
     passing = given(upstream=upstream, format=format_, api_key_env=upstream_key_env)
+    model = model or adapter
     if not (model or upstream or config or orchestrator_config):
         model = DEFAULT_MODEL
-    named = {model: given(format=format_)} if model else {}
+    named = {model: given(format=format_, adapter=adapter)} if model else {}
     if upstream:
         named[ANY_NAME] = passing
 

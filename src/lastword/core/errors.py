@@ -33,3 +33,11 @@ class RequestError(LastwordError):
         self.retry_after = retry_after
         self.downstream = downstream
         """The status is an upstream's or a detector's, not our own verdict on the request."""
+        self.index: int | None = None
+        """Which of several prompts or texts it is about."""
+
+    def of_item(self, items: str, index: int) -> "RequestError":
+        """The same error, about one item of a list."""
+        error = RequestError(f"{items}[{index}]: {self.message}")
+        vars(error).update(vars(self), message=error.message, index=index)
+        return error

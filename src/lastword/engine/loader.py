@@ -31,7 +31,7 @@ from lastword.settings import EngineSettings
 
 
 def load(source: str, settings: EngineSettings, limits: RequestLimits) -> LocalModel:
-    checkpoint = open_checkpoint(source)
+    checkpoint = open_checkpoint(source, settings.adapter)
     prepared = choose_runner(checkpoint, settings)
     size = prepared.vocabulary_size
     tokenizer = load_tokenizer(checkpoint, size)

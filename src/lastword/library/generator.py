@@ -6,22 +6,23 @@ import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import aclosing, closing
-from os import PathLike
-from typing import Any, Self
+from functools import partial
+from os import PathLike, fspath
+from typing import Any, Literal, Self, overload
 
 import msgspec
 
 from lastword.backends.model import Model, Stream
 from lastword.backends.request_log import logged
-from lastword.backends.streams import collect, putter
+from lastword.backends.streams import putter
 from lastword.core.errors import LastwordError, ModelError
 from lastword.core.events import End, Event, Json, Usage
 from lastword.core.fold import Result
 from lastword.core.limits import RequestLimits
 from lastword.library.invocation import Invocation, OnText, OnToken, PromptOrMessages
+from lastword.library.many import Many, Outcome
+from lastword.progress import progress_bar
 from lastword.settings import DEFAULT_MODEL, EngineSettings, Policy, in_words
-
-_MANY_AT_ONCE = 256
 
 
 class Generator:
@@ -33,7 +34,7 @@ class Generator:
 
     def __init__(
         self,
-        model: str | PathLike[str] | Model = DEFAULT_MODEL,
+        model: str | PathLike[str] | Model | None = None,
         *,
         limits: RequestLimits | None = None,
         detectors: Mapping[str, Json] | None = None,
@@ -41,12 +42,15 @@ class Generator:
     ) -> None:
         """`model` is a Hugging Face id, a folder or a GGUF file; `settings` an `EngineSettings`.
 
+        Without a model, it is the base model of the `adapter` setting, or else the default one.
         `detectors` defines some by id, as the config file does, for calls to ask for.
         """
         from lastword.guard.catalog import Catalog
 
         self._catalog = Catalog(detectors or {})
         self._limits = limits or RequestLimits()
+        if model is None:
+            model = str(settings.get("adapter") or DEFAULT_MODEL)
         if isinstance(model, str | PathLike):
             model = _load(model, settings, self._limits)
         self._model = model
@@ -105,30 +109,58 @@ class Generator:
                 call.add(batch)
         return call.finish(call.fold.result())
 
-    def generate_many(self, prompts: Iterable[PromptOrMessages], **options: Any) -> list[Result]:
-        """A result for each prompt, in order. The first failure cancels the rest, and is raised."""
-        calls = [Invocation(prompt, options, self._limits, live=False) for prompt in prompts]
-        results: dict[int, Result] = {}
-        waiting = enumerate(calls)
+    @overload
+    def generate_many(
+        self,
+        prompts: Iterable[PromptOrMessages],
+        *,
+        return_errors: Literal[False] = False,
+        progress: bool = False,
+        on_result: Callable[[int, Result], object] | None = None,
+        **options: Any,
+    ) -> list[Result]: ...
 
-        async def work() -> None:
-            for index, call in waiting:
-                results[index] = await collect(call.request, self._stream(call))
+    @overload
+    def generate_many(
+        self,
+        prompts: Iterable[PromptOrMessages],
+        *,
+        return_errors: bool,
+        progress: bool = False,
+        on_result: Callable[[int, Outcome], object] | None = None,
+        **options: Any,
+    ) -> list[Outcome]: ...
 
-        async def run() -> None:
-            workers = [asyncio.ensure_future(work()) for _ in calls[:_MANY_AT_ONCE]]
-            try:
-                await asyncio.gather(*workers)
-            finally:
-                for worker in workers:
-                    worker.cancel()
+    def generate_many(
+        self,
+        prompts: Iterable[PromptOrMessages],
+        *,
+        return_errors: bool = False,
+        progress: bool = False,
+        on_result: Callable[[int, Any], object] | None = None,
+        **options: Any,
+    ) -> list[Any]:
+        """A result for each prompt, in order. `on_result` gets each, with its index, as it comes.
 
-        future = self._submit(run)
+        The first failure cancels the rest, and is raised with its `index`. With `return_errors`, it
+        takes its result's place instead. Callbacks run in this thread.
+        """
+        many = Many(prompts, options, self._limits, raises=not return_errors)
+        finished: queue.SimpleQueue[tuple[int, Outcome] | None] = queue.SimpleQueue()
+        future = self._submit(partial(many.run, self._stream, finished.put))
+        future.add_done_callback(lambda _: finished.put(None))
+        outcomes: dict[int, Outcome] = {}
         try:
+            with progress_bar("Generating", len(many), shown=progress) as advance:
+                for index, outcome in iter(finished.get, None):
+                    outcomes[index] = many.finish(index, outcome)
+                    advance(1)
+                    if on_result:
+                        on_result(index, outcomes[index])
             future.result()
         finally:
             future.cancel()
-        return [call.finish(results[index]) for index, call in enumerate(calls)]
+        return [outcomes[index] for index in range(len(many))]
 
     def stream(self, prompt: PromptOrMessages, **options: Any) -> Iterator[Event]:
         """Events as they happen; the last is the `Usage`. Leaving the loop cancels the work."""
@@ -192,8 +224,9 @@ class Generator:
 def _load(source: Any, settings: Json, limits: RequestLimits) -> Model:
     from lastword.engine.loader import load
 
+    given = {key: fspath(v) if isinstance(v, PathLike) else v for key, v in settings.items()}
     try:
-        checked = msgspec.convert(settings, EngineSettings)
+        checked = msgspec.convert(given, EngineSettings)
     except msgspec.ValidationError as error:
         raise ModelError(f"bad setting: {in_words(str(error))}") from None
     return load(str(source), checked, limits)

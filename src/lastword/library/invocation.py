@@ -1,7 +1,7 @@
 """One use of the library: Python arguments to a request, and its events to a result."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import msgspec
@@ -101,6 +101,11 @@ def _schema_of(kind: Any) -> Json:
 
 
 def _read(prompt: PromptOrMessages, options: Json) -> tuple[Codec, Request]:
+    if not isinstance(prompt, Collection) or isinstance(prompt, Mapping | bytes):
+        kind = type(prompt).__name__
+        raise RequestError(
+            f"a prompt is text, token ids or a list of messages, not {kind}", "prompt"
+        )
     is_raw = isinstance(prompt, str) or all(isinstance(item, int) for item in prompt)
     wire = CompletionRequest if is_raw else ChatRequest
     known = {*wire.__struct_fields__, "detectors"} - {"prompt", "messages"}

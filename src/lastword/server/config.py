@@ -97,10 +97,16 @@ def _model(name: str, table: Json) -> LocalSettings | UpstreamSettings:
     return settings
 
 
+def _with_source(table: Json) -> Json:
+    """An adapter that is given alone is the source too, and names its own base model."""
+    is_alone = "adapter" in table and "upstream" not in table
+    return {"source": table["adapter"]} | table if is_alone else table
+
+
 def combined(table: Json, flags: Json, named: dict[str, Json], engine: Json) -> Config:
     """A file's table under the flags: its own, those of the models named, and every local model's."""
     config = checked(overlay(table, flags), Config)
-    models = dict(config.models)
+    models = {name: _with_source(each) for name, each in config.models.items()}
     for name, given in named.items():
         models[name] = models.get(name, {} if name == ANY_NAME else {"source": name}) | given
     local = {name: each | engine for name, each in models.items() if "source" in each}

@@ -8,9 +8,11 @@ import numpy as np
 import torch
 import transformers
 
+from lastword.checkpoints.adapter import AdaptedCheckpoint
 from lastword.checkpoints.checkpoint import Checkpoint
-from lastword.checkpoints.safetensors import FolderCheckpoint
+from lastword.checkpoints.safetensors import FolderCheckpoint, text_model_name
 from lastword.core.errors import ModelError
+from lastword.runners.torch.adapter import merge_adapter
 from lastword.runners.torch.model import Model
 
 
@@ -18,6 +20,9 @@ class Blueprint:
     """What a model's config says, before any weight is read."""
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, *, trusted: bool) -> None:
+        self._adapter = None
+        if isinstance(checkpoint, AdaptedCheckpoint):
+            self._adapter, checkpoint = checkpoint.adapter, checkpoint.base
         self._checkpoint = checkpoint
         # A config can name an attention kernel to download and run, so the choice is never left to it.
         self._options = {
@@ -32,6 +37,11 @@ class Blueprint:
             with torch.device("meta"):
                 weightless = self._auto_class.from_config(config, **self._options)
             self.weight_bytes = int(sum(parameter.nbytes for parameter in weightless.parameters()))
+            if self._adapter:  # It may have added tokens.
+                table = weightless.get_input_embeddings().weight
+                name = next(name for name, each in weightless.named_parameters() if each is table)
+                if shape := self._adapter.replaced_shape(text_model_name(name)):
+                    self.vocabulary_size = shape[0]
 
     def build(self, device: torch.device) -> Model:
         checkpoint = self._checkpoint
@@ -44,6 +54,8 @@ class Blueprint:
                 for name, parameter in module.named_parameters():
                     values = checkpoint.tensor(name, tuple(parameter.shape)).values(slice(None))
                     parameter.data.copy_(torch.from_numpy(np.array(values)).view_as(parameter))
+            if self._adapter:
+                merge_adapter(module, self._adapter)
         return Model(module.eval().requires_grad_(False), self.vocabulary_size)
 
     def _read_config(self, trusted: bool) -> Any:
