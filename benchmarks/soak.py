@@ -27,9 +27,11 @@ PEER = [sys.executable, "-m", "benchmarks.peers"]
 GATEWAY = """
 [models.plain]
 upstream = ["{0}/v1", "{1}/v1"]
+server = "lastword"  # Like it, the scripted replicas are deterministic.
 rest_seconds = {variant}
 [models.guarded]
 upstream = ["{0}/v1", "{1}/v1"]
+server = "lastword"  # Like it, the scripted replicas are deterministic.
 detectors = {{ output = ["remote"] }}
 [detectors.remote]
 kind = "remote"
@@ -141,7 +143,9 @@ async def load(url, requests, width, rng, patience):
     async def client(session):
         for request in waiting:
             if rng.random() >= 0.1:
-                counts.update([await asyncio.wait_for(send(session, url, *request), 120)])
+                outcome = await asyncio.wait_for(send(session, url, *request), 120)
+                counts[outcome] += 1
+                counts["guarded", outcome] += request[1]["model"] == "guarded"
                 continue
             counts["abandoned"] += 1
             with suppress(TimeoutError):
@@ -197,9 +201,9 @@ async def soak(name, server, one_round, rounds, seconds_between_reloads):
     cancelled = int((await gauges(server))["endings_total", "cancelled"])
     print_row(
         name,
-        counts.total(),
+        sum(counts[key] for key in ("ending", "error", "abandoned", "wrong")),
         counts["ending"],
-        counts["error"],
+        f"{counts['error']} ({counts['error'] - counts['guarded', 'error']})",
         f"{counts['abandoned']} ({cancelled})",
         counts["wrong"],
         f"{server.logged('reloaded')} ({server.logged('reload failed')})",
@@ -260,7 +264,13 @@ async def main():
     parser.add_argument("--rounds", type=int, default=5, choices=range(2, 1001), metavar="N")
     rounds = parser.parse_args().rounds
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    heads = "Requests", "One ending", "One error", "Abandoned (cancelled)", "Wrong"
+    heads = (
+        "Requests",
+        "One ending",
+        "One error (with no detector)",
+        "Abandoned (cancelled)",
+        "Wrong",
+    )
     heads += "Reloads (refused)", "Unloads"
     print_row("", *heads, "MB after each round", "Leaks", "Seconds", header=True)
     passed = True
