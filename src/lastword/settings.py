@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from lastword.core.errors import LastwordError
+from lastword.core.repetition.settings import RepetitionSetting
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 CHECK_BUDGET = 12_000
@@ -62,6 +63,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     describe_schemas: bool = True
     """Show the model the descriptions in an answer's schema."""
     instruction_set: str | None = None
+    repetition_detection: RepetitionSetting = None
 
     # For requests that do not set their own. These go before the model's generation config.
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
@@ -124,6 +126,7 @@ class UpstreamSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     reasoning_starts_open: bool = False
     forward_stops: bool = False
     trust_finish_reason: bool = False
+    repetition_detection: RepetitionSetting = None
     default_max_tokens: Positive = 8192
     """Messages needs a limit, even if the caller gave none."""
     connect_seconds: Seconds = 5

@@ -19,6 +19,7 @@ class Cause(StrEnum):
     STOP_SEQUENCE = "stop_sequence"
     MAX_TOKENS = "max_tokens"
     CONTEXT_FULL = "context_full"
+    REPETITION = "repetition"
     GUARDRAIL = "guardrail"
     ERROR = "error"
     CANCELLED = "cancelled"
@@ -31,6 +32,11 @@ class Cause(StrEnum):
     @property
     def at_limit(self) -> bool:
         return self in (Cause.MAX_TOKENS, Cause.CONTEXT_FULL)
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether the model was stopped for going on too long."""
+        return self.at_limit or self is Cause.REPETITION
 
 
 class EmptyBecause(StrEnum):
@@ -58,6 +64,8 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     empty_because: EmptyBecause | None = None
     reasoning_closed: bool | None = None
     """None on a turn without reasoning."""
+    reasoning_looped: bool = False
+    """The reasoning went into a loop, and was closed or cut for that."""
     unenforced: tuple[str, ...] = ()
     """Schema keywords that the grammar could not enforce."""
     violations: tuple[Violation, ...] = ()

@@ -19,6 +19,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from lastword.core.events import Json
+from lastword.core.repetition.settings import RepetitionSetting
 
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 Prompt: TypeAlias = str | tuple[int, ...]
@@ -171,6 +172,7 @@ class Generation(Struct, frozen=True, kw_only=True):
     include_stop: bool = False
     end_text: str = ""
     """Text that is cut off like a stop sequence, but that ends the turn as an end token would."""
+    repetition_detection: RepetitionSetting = None
 
     constraint: Constraint | None = None
     tool_choice: ToolChoice = ToolChoice.AUTO
@@ -240,6 +242,11 @@ class Request(Struct, frozen=True):
 
     def with_generation(self, **changes: Any) -> "Request":
         return replace(self, generation=replace(self.generation, **changes))
+
+    def with_default_repetition(self, setting: RepetitionSetting) -> "Request":
+        """With a model's `repetition_detection`, unless the request has its own."""
+        is_left_to_model = setting is not None and self.generation.repetition_detection is None
+        return self.with_generation(repetition_detection=setting) if is_left_to_model else self
 
     def with_delivery(self, **changes: Any) -> "Request":
         return replace(self, delivery=replace(self.delivery, **changes))

@@ -40,7 +40,7 @@ class TokenTurn:
     ) -> None:
         """`room` is how many tokens the context has left."""
         generation, given = request.generation, request.input
-        self.turn = Turn(choice, request, markup, out)
+        self.turn = Turn(choice, request, markup, out, is_guided=True)
         self.count = 0
         self.reasoning_count = 0
         if generation.max_tokens is not None and generation.max_tokens <= room:

@@ -8,6 +8,8 @@ Raw text goes through the splitter, and only the answer then goes through the st
 
 A turn gives exactly one `End`, as its last event. Closing it flushes what the splitter and the gate
 still hold, and a stop that is found in that text outranks the cause that the turn was closed with.
+
+The loop detector reads text before the splitter does, so it also sees what the splitter holds back.
 """
 
 import secrets
@@ -34,10 +36,11 @@ from lastword.core.events import (
     TokenLogprob,
 )
 from lastword.core.markup import Markup
+from lastword.core.repetition.detector import LoopDetector
 from lastword.core.request import Request
 from lastword.core.spans import Span, SpanKind
 from lastword.core.splitter import Splitter
-from lastword.core.states import CutBeforeName, InAnswer, Malformed, State
+from lastword.core.states import CutBeforeName, InAnswer, InReasoning, Malformed, State
 from lastword.core.stops import StopGate
 
 _ALWAYS_ANSWER = InAnswer()
@@ -50,18 +53,30 @@ def new_call_id() -> str:
 class Turn:
     """Appends its events to `out`. Once it has ended, it ignores whatever it is given."""
 
-    def __init__(self, choice: int, request: Request, markup: Markup, out: list[Event]) -> None:
+    def __init__(
+        self,
+        choice: int,
+        request: Request,
+        markup: Markup,
+        out: list[Event],
+        *,
+        is_guided: bool = False,
+    ) -> None:
+        """`is_guided` says that a guide will close reasoning that loops, so the turn can go on."""
         generation, stops = request.generation, request.text_stops
         self.choice = choice
         self.ended = False
         self.written = 0
         """Characters of raw text so far."""
+        self.reasoning_looped = False
         self.alignment = Alignment() if generation.logprobs is not None else None
         self._splitter = Splitter(markup) if markup.reasoning or markup.calls else None
         self._end_text = generation.end_text if generation.end_text not in stops else ""
         cut_at = (*stops, self._end_text) if self._end_text else stops
         kept = generation.include_stop and frozenset(stops)
         self._gate = StopGate(cut_at, include_stop=kept) if cut_at else None
+        self._loops = LoopDetector.of(request, choice)
+        self._is_guided = is_guided
         self._out = out
         self._shows_reasoning = generation.show_reasoning
         self._stops_count = True
@@ -98,8 +113,25 @@ class Turn:
     ) -> None:
         """Take raw text. `token` and `from_grammar` are the splitter's.
 
-        Unless `stops_count`, as within `min_tokens`, a stop that this text completes is plain text.
+        Unless `stops_count`, as within `min_tokens`, a stop or a loop that this text completes is
+        plain text.
         """
+        loop_end = self._loops.push(text, stops_count) if self._loops else None
+        if loop_end is None or token:
+            self._write(text, token, from_grammar, stops_count)
+        else:
+            self._write(text[:loop_end], token, from_grammar, stops_count)
+        if loop_end is None:
+            return
+        is_in_reasoning = isinstance(self.state, InReasoning)
+        can_be_closed = is_in_reasoning and self._is_guided and not self.reasoning_looped
+        self.reasoning_looped |= is_in_reasoning
+        if not can_be_closed:
+            self.end(Ending(Cause.REPETITION))
+        elif not token:
+            self.write(text[loop_end:], from_grammar=from_grammar)
+
+    def _write(self, text: str, token: bool, from_grammar: bool, stops_count: bool) -> None:
         if self.ended or not text:
             return
         start = self.written
@@ -114,8 +146,17 @@ class Turn:
         elif self._splitter and isinstance(self._splitter.state, Malformed):
             self.end(_malformed_call())
 
-    def relay(self, event: Content) -> None:
+    def relay(self, event: Content, *, loops_count: bool = True) -> None:
         """Take an upstream's event that needs no splitting, and that stops do not apply to."""
+        loop_end = self._loops.push(_generated(event), loops_count) if self._loops else None
+        if loop_end is not None and isinstance(event, Reasoning | Refusal | CallArguments):
+            event = replace(event, text=event.text[:loop_end])
+        self._relay(event)
+        if loop_end is not None:
+            self.reasoning_looped |= isinstance(event, Reasoning)
+            self.end(Ending(Cause.REPETITION))
+
+    def _relay(self, event: Content) -> None:
         if isinstance(event, CallStart):
             self._flush_gate()
             if stop := self._stop_ending():
@@ -149,7 +190,11 @@ class Turn:
             ending = Ending(Cause.END_OF_TURN)
         unenforced = ending.unenforced or self._unenforced
         ending = replace(
-            ending, reasoning_closed=closed, empty_because=why_empty, unenforced=unenforced
+            ending,
+            reasoning_closed=closed,
+            reasoning_looped=ending.reasoning_looped or self.reasoning_looped,
+            empty_because=why_empty,
+            unenforced=unenforced,
         )
         self.ended = True
         self._out.append(End(self.choice, ending))
@@ -168,7 +213,7 @@ class Turn:
         return self._has_answer or self._calls > 0 or cause is Cause.STOP_SEQUENCE
 
     def _why_empty(self, cause: Cause, reasoning_closed: bool | None) -> EmptyBecause | None:
-        if self._has_answer or self._calls or not (cause.finished or cause.at_limit):
+        if self._has_answer or self._calls or not (cause.finished or cause.is_cut):
             return None
         if cause is Cause.STOP_SEQUENCE:
             return EmptyBecause.STOP_AT_ANSWER_START
@@ -219,6 +264,13 @@ class Turn:
     def _send_logprobs(self, entries: list[TokenLogprob]) -> None:
         if entries:
             self._out.append(Logprobs(self.choice, tuple(entries)))
+
+
+def _generated(event: Content) -> str:
+    """The text that the model wrote in a relayed event. Relayed `Text` is an echo of the prompt."""
+    if isinstance(event, Reasoning | Refusal | CallArguments):
+        return event.text
+    return event.name if isinstance(event, CallStart) else ""
 
 
 def _malformed_call() -> Failure:

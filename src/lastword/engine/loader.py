@@ -63,10 +63,18 @@ def load(source: str, settings: EngineSettings, limits: RequestLimits) -> LocalM
         template,
         prepared.name,
         settings.describe_schemas,
+        settings.repetition_detection,
         engine.capacity.context,
     )
     identity = hashlib.sha256(repr(facts).encode()).hexdigest()
-    preparer = Preparer(tokenizer, conversations, eos, defaults, engine.capacity.context)
+    preparer = Preparer(
+        tokenizer,
+        conversations,
+        eos,
+        defaults,
+        engine.capacity.context,
+        settings.repetition_detection,
+    )
     return LocalModel(engine, preparer, capacity, identity)
 
 

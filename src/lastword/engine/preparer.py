@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from lastword.core.errors import RequestError
 from lastword.core.events import Event
 from lastword.core.markup import Markup
+from lastword.core.repetition.settings import RepetitionSetting
 from lastword.core.request import Control, Prompt, Request, Sampling
 from lastword.core.token_turn import Vocabulary
 from lastword.engine.grammar.compiler import Grammars
@@ -32,6 +33,7 @@ class Preparer:
         eos: Set[int],
         defaults: Sampling,
         context: int,
+        repetition_detection: RepetitionSetting = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.conversations = conversations
@@ -46,6 +48,7 @@ class Preparer:
         self._infiller = Infiller(infill, tokenizer, self.vocabulary) if infill else None
         self._defaults = defaults
         self._context = context
+        self._repetition_detection = repetition_detection
 
     @property
     def infiller(self) -> Infiller:
@@ -66,6 +69,7 @@ class Preparer:
         self, request: Request, control: Control, deliver: Callable[[list[Event]], None]
     ) -> Job:
         self._check(request)
+        request = request.with_default_repetition(self._repetition_detection)
         prompts, markup = self.prompts(request, self._context)
         if not all(prompts):
             raise RequestError("the prompt is empty", "prompt")

@@ -24,7 +24,7 @@ _STEERING: Neutral = {
     "adaptive_target": (-1,),
     "tfs_z": (1,),
     # vLLM and SGLang
-    **_unset("vllm_xargs", "logits_processors", "repetition_detection", "watermarking"),
+    **_unset("vllm_xargs", "logits_processors", "watermarking"),
     **_unset("lora_path", "regex", "ebnf", "stop_regex", "no_stop_trim", "custom_logit_processor"),
     "no_repeat_ngram_size": (0,),
     # OpenAI

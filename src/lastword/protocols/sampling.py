@@ -1,10 +1,11 @@
-"""The sampling options and the token limit, which every protocol reads alike."""
+"""The sampling options, loop detection and the token limit, which every protocol reads alike."""
 
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from lastword.core.errors import RequestError
+from lastword.core.repetition.settings import RepetitionSetting
 from lastword.core.request import Sampling
 from lastword.protocols.codec import Fraction, Temperature, TopK
 
@@ -23,9 +24,10 @@ class SamplingOptions(Struct, kw_only=True):
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     seed: int | None = None
+    repetition_detection: RepetitionSetting = None
 
     def sampling(self) -> Sampling:
-        return Sampling(**{name: getattr(self, name) for name in SAMPLING_FIELDS})
+        return Sampling(**{name: getattr(self, name) for name in Sampling.__struct_fields__})
 
 
 SAMPLING_FIELDS = SamplingOptions.__struct_fields__

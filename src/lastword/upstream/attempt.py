@@ -12,6 +12,7 @@ from lastword.core.errors import RequestError
 from lastword.core.estimates import estimate_usage
 from lastword.core.events import Event, Extra, Json, Usage
 from lastword.core.markup import Markup
+from lastword.core.repetition.settings import RepetitionDetection
 from lastword.core.request import Request
 from lastword.formats.records import format_named
 from lastword.protocols.codec import encode
@@ -56,6 +57,7 @@ class Setup(NamedTuple):
         body = self.dialect.body(request, target)
         if name := self.model(request):
             body.fields["model"] = name
+        _pass_repetition_detection(body.fields, request, target.server)
         return body
 
     def reader(
@@ -70,6 +72,8 @@ class Setup(NamedTuple):
             room=room or Room(),
             limit_is_context=is_capped,
         )
+        if server.ends_loops:
+            request = request.with_generation(repetition_detection=False)
         relay = Relay(request, self._markup(request), trust)
         return ReplyReader(self.dialect, relay, self.event_bytes)
 
@@ -167,6 +171,15 @@ class Attempt:
         if prompt_tokens and isinstance(usage := last[-1], Usage):
             last[-1] = replace(usage, prompt_tokens=prompt_tokens)
         return last
+
+
+def _pass_repetition_detection(fields: Json, request: Request, server: Server) -> None:
+    """Any other server is sent only the form in tokens, and only as the caller's own field."""
+    setting = request.generation.repetition_detection
+    if server.ends_loops and setting is not None:
+        fields["repetition_detection"] = setting
+    elif not (isinstance(setting, RepetitionDetection) and setting.is_in_tokens):
+        fields.pop("repetition_detection", None)
 
 
 def prompt_body(setup: Setup, replica: Replica, request: Request) -> Json:

@@ -184,7 +184,7 @@ class UpstreamChoice:
     def _add_arguments(self, number: int, text: str) -> None:
         self._calls[number][1].append(text)
         if number == self._live_call:
-            self.turn.relay(CallArguments(self.index, number, text))
+            self._relay(CallArguments(self.index, number, text))
 
     def _fill_empty_call(self, *, finished: bool) -> None:
         live = self._live_call
@@ -212,23 +212,36 @@ class UpstreamChoice:
         if isinstance(item, str):
             self._write(item)
             return
-        self.turn.relay(item)
+        self._relay(item)
         if isinstance(item, CallStart):
             self._live_call = item.index
             if so_far := self.arguments_of(item.index):
-                self.turn.relay(CallArguments(item.choice, item.index, so_far))
+                self._relay(CallArguments(item.choice, item.index, so_far))
 
     def _write(self, text: str) -> None:
-        """Stops do not count within `min_tokens`. The number of deltas has no say in where that is."""
-        if not self._min_tokens:
-            self.turn.write(text)
-        elif self.counted_tokens:
-            self.turn.write(text, stops_count=self.counted_tokens > self._min_tokens)
-        else:
-            earlier = self.size - len(text)
-            within = max(0, self._min_tokens * CHARACTERS_PER_TOKEN - earlier)
+        if self._min_tokens and (within := self._within_min_tokens(text)):
             self.turn.write(text[:within], stops_count=False)
-            self.turn.write(text[within:])
+            text = text[within:]
+        self.turn.write(text)
+
+    def _relay(self, event: Content) -> None:
+        if not (self._min_tokens and isinstance(event, Reasoning | Refusal | CallArguments)):
+            self.turn.relay(event, loops_count=not self._min_tokens)
+            return
+        within = self._within_min_tokens(event.text)
+        for text, loops_count in ((event.text[:within], False), (event.text[within:], True)):
+            if text:
+                self.turn.relay(replace(event, text=text), loops_count=loops_count)
+
+    def _within_min_tokens(self, text: str) -> int:
+        """How much of the newest text is where stops and loops do not count.
+
+        The number of deltas has no say in that.
+        """
+        if self.counted_tokens:
+            return 0 if self.counted_tokens > self._min_tokens else len(text)
+        earlier = self.size - len(text)
+        return max(0, self._min_tokens * CHARACTERS_PER_TOKEN - earlier)
 
     def _align(self, text: str, entries: Sequence[TokenLogprob]) -> None:
         turn = self.turn

@@ -85,7 +85,7 @@ class Upstream(Model):
         origin = request.envelope.origin
         headers = {**origin.passed, **setup.dialect.headers(request)}
         own = (request.text_stops, request.generation.include_stop, headers, origin.protocol)
-        return setup.settings, sorted(body.items()), own
+        return setup.settings, sorted(body.items()), own, request.generation.repetition_detection
 
     async def count_tokens(self, request: Request) -> int:
         async def by_messages(replica: Replica, link: Link) -> int:
@@ -147,6 +147,7 @@ class Upstream(Model):
         await self._client.close()
 
     def _unvalidated(self, request: Request) -> Stream:
+        request = request.with_default_repetition(self.setup.settings.repetition_detection)
         return Failover(self.setup, self._replicas, request, self._on_failure).batches()
 
     async def _on_any_replica(

@@ -26,6 +26,7 @@ _REASONS = {
     " stop_sequence pause_turn compaction",
     Cause.MAX_TOKENS: "length max_tokens max_output_tokens max_length server_timeout",
     Cause.CONTEXT_FULL: "model_length context_length model_context_window_exceeded",
+    Cause.REPETITION: "repetition repetition_truncation",
     Cause.GUARDRAIL: "content_filter content_filtered refusal safety recitation sensitive",
 }
 CAUSES = {reason: cause for cause, reasons in _REASONS.items() for reason in reasons.split()}

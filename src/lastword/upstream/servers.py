@@ -68,6 +68,8 @@ class Server:
     keeps_limit: bool = True
     applies_stops: bool = False
     """As the contract has them, so that they can be left to it."""
+    ends_loops: bool = False
+    """It reads all forms of `repetition_detection`, and can close a thought, so loops are left to it."""
     has_running_usage: bool = False
     tokenizer: tokenizers.Tokenizer | None = None
     overseer: Overseer | None = None
@@ -185,6 +187,7 @@ _KNOWN = (
         name="lastword",
         owners=("lastword",),
         applies_stops=True,
+        ends_loops=True,
         is_deterministic=True,
     ),
 )

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from lastword.core.errors import RequestError
 from lastword.core.markup import Markup
+from lastword.core.repetition.detector import loop_rule
 from lastword.core.request import Constraint, Request, Tool, ToolChoice
 from lastword.core.syntax import CallSyntax
 from lastword.core.token_turn import Vocabulary
@@ -118,7 +119,8 @@ class Grammars:
             forbidden = [syntax.opener, syntax.before_name] if syntax.bare else [syntax.opener]
         demand = _demand_of(request, markup)
         has_grammar = bool(demand.constraint or demand.tools)
-        if not (has_grammar or forbidden or budget is not None):
+        may_close_reasoning = budget is not None or (markup.reasoning and loop_rule(request))
+        if not (has_grammar or forbidden or may_close_reasoning):
             return None
         compiled = self._cached(msgspec.json.encode(demand)) if has_grammar else None
         reasoning, encode = markup.reasoning, self._tokenizer.encode_within

@@ -1,4 +1,4 @@
-"""What one choice may write next: grammars, the thinking budget, and forbidden calls.
+"""What one choice may write next: grammars, the closing of reasoning, and forbidden calls.
 
 The guide reads the same state that labels the text, and never changes it. So a grammar binds the
 answer and nothing else. A grammar is in one of two roles:
@@ -192,7 +192,8 @@ class Guide:
             return
         budget = self._rules.budget
         is_over_budget = budget is not None and self._reasoning_tokens >= budget
-        if is_over_budget and isinstance(self._turn.state, InReasoning):
+        must_close = is_over_budget or self._turn.reasoning_looped
+        if must_close and isinstance(self._turn.state, InReasoning):
             self.forced.extend(self._rules.closing)
         elif self._active:
             self.forced.extend(self._active.compute_ff_tokens())

@@ -48,6 +48,7 @@ ERROR_TYPES = {
 _REASONS = {
     Cause.MAX_TOKENS: "max_tokens",
     Cause.CONTEXT_FULL: "model_context_window_exceeded",
+    Cause.REPETITION: "max_tokens",
     Cause.GUARDRAIL: "refusal",
 }
 

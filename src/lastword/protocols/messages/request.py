@@ -136,6 +136,7 @@ def _generation(wire: _Request, body: Json) -> Generation:
     format_ = config.format or wire.output_format
     return Generation(
         sampling=wire.sampling(),
+        repetition_detection=wire.repetition_detection,
         max_tokens=token_limit("max_tokens", wire.max_tokens, is_required=True),
         stop=stops(wire.stop_sequences),
         constraint=Constraint("json", format_.schema, True, "output_config") if format_ else None,

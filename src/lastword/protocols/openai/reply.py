@@ -52,7 +52,7 @@ def usage_body(usage: Usage) -> Json:
 
 
 def finish_fields(request: Request, ending: Ending, *, called: bool) -> Json:
-    if ending.cause.at_limit:
+    if ending.cause.is_cut:
         reason = "length"  # Also after a call: a client runs any call that is reported as finished.
     elif ending.cause is Cause.GUARDRAIL:
         reason = "content_filter"

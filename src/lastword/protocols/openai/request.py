@@ -80,6 +80,7 @@ class Options(SamplingOptions, kw_only=True):
             stop=stops(self.stop),
             stop_token_ids=tuple(self.stop_token_ids or ()),
             include_stop=bool(self.include_stop_str_in_output),
+            repetition_detection=self.repetition_detection,
             constraint=self._constraint(),
             foreign=(*foreign, *unread),
             **own,

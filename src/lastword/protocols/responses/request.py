@@ -176,6 +176,7 @@ def read(body: Json) -> Request:
         parallel_calls=wire.parallel_tool_calls is not False,
         constraint=constraint,
         sampling=wire.sampling(),
+        repetition_detection=wire.repetition_detection,
         max_tokens=token_limit("max_output_tokens", wire.max_output_tokens),
         foreign=tuple(foreign.fields_set(body, _FOREIGN)),
         logprobs=(wire.top_logprobs or 0) if scored else None,

@@ -1,0 +1,51 @@
+"""Ordinary requests, among them many whose right answer is repetitive: lists, tables and tests."""
+
+_SUBJECTS = (
+    "photosynthesis",
+    "the French Revolution",
+    "relational databases",
+    "growing tomatoes",
+    "jazz",
+    "black holes",
+    "running a small bakery",
+    "the Roman Empire",
+    "computer networks",
+    "learning Spanish",
+    "marathon training",
+    "volcanoes",
+)
+_TASKS = (
+    "Explain {} in a few sentences.",
+    "Write a short poem about {}.",
+    "List the most important terms in {}.",
+    "Make a Markdown table of five facts about {}.",
+    "Give me three JSON records about {}, each with an id, a title and a year.",
+    "Suggest a title for a talk on {}.",
+    "Write a five-question quiz on {}, with answers.",
+    "Write a two-line email that invites a friend to a lecture on {}.",
+    "What is a common misconception about {}?",
+    "Recommend some books on {}.",
+)
+_OTHERS = (
+    "Write a Python function that checks whether a number is prime, and tests for it.",
+    "Write the multiplication table of 7, from 1 to 20.",
+    "Count from 1 to 100.",
+    "Write ten rows of CSV with a name, an age and a city.",
+    "List the months of the year.",
+    "Write an SQL query that finds the five customers who spent most.",
+    "Write FizzBuzz in JavaScript.",
+    "Give me a recipe for pancakes.",
+    "Translate 'Good morning, how are you?' into French, German and Italian.",
+    "What is 17 times 23? Show your work.",
+    "Write a song with a chorus about the sea.",
+    "Write an HTML page with a login form.",
+    "Name the planets in order.",
+    "Write a bash script that renames all .txt files to .md.",
+    "Tell me a joke.",
+    "Plan three days in Lisbon.",
+    "List the states of the USA.",
+    "Write a regular expression for an email address.",
+    "Write the first 30 Fibonacci numbers.",
+    "Write 'I will not talk in class' twenty times.",
+)
+PROMPTS = (*(task.format(subject) for subject in _SUBJECTS for task in _TASKS), *_OTHERS)

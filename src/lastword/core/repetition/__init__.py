@@ -1,0 +1,1 @@
+"""Finding the loops of a reply that would never end."""
