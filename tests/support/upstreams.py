@@ -109,7 +109,7 @@ class Scripted:
             (request.headers, await request.json() if request.body_exists else None)
         )
         reply = self.reply() if callable(self.reply) else self.reply
-        if not isinstance(reply, list):
+        if isinstance(reply, web.StreamResponse):
             return reply
         self.open += 1
         try:

@@ -173,8 +173,10 @@ class RedisStore:
         self.room = room
         self._prefix = prefix
         self._failure = redis.RedisError
-        self._redis: Any = redis.asyncio.Redis.from_url(
-            url, socket_timeout=2, socket_connect_timeout=2
+        self._redis: Any = redis.asyncio.Redis.from_pool(
+            redis.asyncio.BlockingConnectionPool.from_url(
+                url, max_connections=32, timeout=2, socket_timeout=2, socket_connect_timeout=2
+            )
         )
         self._script = self._redis.register_script(
             files(__package__).joinpath("stores.lua").read_text()

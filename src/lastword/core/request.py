@@ -196,6 +196,8 @@ class Generation(Struct, frozen=True, kw_only=True):
 class Delivery(Struct, frozen=True, kw_only=True):
     stream: bool = False
     """The caller wants events as they happen. It cannot change what they add up to."""
+    background: bool = False
+    """The reply is made and kept whether or not the caller stays connected."""
     final_usage: bool = False
     running_usage: bool = False
     as_function_call: bool = False

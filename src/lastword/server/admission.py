@@ -64,6 +64,8 @@ class Admission:
         self.memory = Pool("request_memory_bytes", limits.request_memory_bytes)
         self.stopping = False
         self._places = Pool("open_requests", limits.open_requests)
+        # The rest are left for the requests that read and cancel these.
+        self.background = Pool("room for background responses", limits.open_requests // 2)
         self._idle = asyncio.Event()
         self._idle.set()
 
@@ -77,6 +79,7 @@ class Admission:
         finally:
             self._places.give_back(caller, 1)
             self.memory.give_back(caller, ticket.charged)
+            self.background.give_back(caller, int(ticket.is_in_background))
             if self._places.is_unused:
                 self._idle.set()
 
@@ -93,7 +96,9 @@ class Ticket:
         self.charged = 0
         self.reply_bytes = 0
         """The part of that which is for the reply."""
+        self.is_in_background = False
         self._memory, self._limits = admission.memory, admission.limits
+        self._background = admission.background
         self._http, self._caller = http, caller
         self._size = 0
         self._patience = self._limits.client_seconds
@@ -131,6 +136,10 @@ class Ticket:
         if objects > self._limits.body_depth:
             within_depth("the body", body, self._limits.body_depth)
         return body
+
+    def hold_background_place(self) -> None:
+        self._background.take(self._caller, 1)
+        self.is_in_background = True
 
     def hold_stored(self, data: bytes) -> None:
         self._charge(_COPIES * len(data))

@@ -18,10 +18,12 @@ from lastword.server.admission import TICKET, Admission
 from lastword.server.config import Config
 from lastword.server.deployment import DEPLOYMENT, MODELS, Deployment, Deployments
 from lastword.server.exchange import CALLER, REQUEST_ID, as_request_error, json_response
+from lastword.server.holdings import HOLDINGS, Holdings
 from lastword.server.ledgers import MemoryLedger, RedisLedger
 from lastword.server.quota import Quota
 from lastword.server.routes import Routes
 from lastword.server.service import Service
+from lastword.server.stored import CANCEL
 from lastword.server.visit import VISIT, Visit
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -55,9 +57,14 @@ def make_app(
     @web.middleware
     async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
         visit = request[VISIT] = Visit(request)
+        holdings = request[HOLDINGS] = Holdings()
+        # An idle connection keeps its last request, which must not keep a model or detector.
+        holdings.stack.callback(request.pop, DEPLOYMENT, None)
+        holdings.stack.callback(request.pop, MODELS, None)
         status = _HUNG_UP
         try:
-            with deployments.hold() as deployment:
+            with holdings.owned():
+                deployment = holdings.stack.enter_context(deployments.hold())
                 response = await answer(request, handler, deployment)
             status = response.status
         except ConnectionError:
@@ -66,9 +73,6 @@ def make_app(
             response = _error_response(request, failure, extensions)
             status = response.status
         finally:
-            # An idle connection keeps its last request, which must not keep a model or detector.
-            request.pop(DEPLOYMENT, None)
-            request.pop(MODELS, None)
             if request.path not in _UNCOUNTED:
                 labels = visit.key.name, visit.model, visit.route, status
                 metrics.series(metrics.REQUESTS, *labels).inc()
@@ -86,12 +90,15 @@ def make_app(
         http[MODELS] = deployment.registry.restricted_to(key.settings.models)
         if http.path in _UNCOUNTED:
             return await handler(http)
-        with admission.ticket(http, key.digest) as http[TICKET], metrics.OPEN.track_inprogress():
-            is_limited = key.settings.has_limits and http.method == "POST"
-            response = await (within_quota(http, handler) if is_limited else handler(http))
-            await response.prepare(http)  # The ticket lasts until a slow reader has it all.
-            await response.write_eof()
-            return response
+        http[TICKET] = http[HOLDINGS].stack.enter_context(admission.ticket(http, key.digest))
+        http[HOLDINGS].stack.enter_context(metrics.OPEN.track_inprogress())
+        # A key that is at its limit must still be able to cancel what holds it there.
+        is_counted = http.method == "POST" and http[VISIT].route != CANCEL
+        is_limited = key.settings.has_limits and is_counted
+        response = await (within_quota(http, handler) if is_limited else handler(http))
+        await response.prepare(http)  # The ticket lasts until a slow reader has it all.
+        await response.write_eof()
+        return response
 
     async def within_quota(http: web.Request, handler: Handler) -> web.StreamResponse:
         quota = http[VISIT].quota = Quota(http[VISIT].key, ledger)
@@ -99,7 +106,8 @@ def make_app(
             await quota.admit()
             return await handler(http)
         finally:
-            await quota.settle()
+            if not quota.is_handed_over:
+                await quota.settle()
 
     async def add_headers(http: web.Request, response: web.StreamResponse) -> None:
         visit = http.get(VISIT) or Visit(http)  # aiohttp refuses a bad `Expect` before `admit`.

@@ -21,7 +21,7 @@ from lastword.server.admission import TICKET
 KEEP_ALIVE_SECONDS = 10.0
 REQUEST_ID = web.RequestKey("request_id", str)
 CALLER = web.RequestKey("caller", str)
-_STREAM_HEADERS = {
+STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
@@ -53,7 +53,7 @@ async def respond(
         if http[TICKET].reply_bytes > replies.LARGE_BYTES:
             return await replies.send_large(http, build, heading.headers)
         return json_response(build(), headers=heading.headers)
-    response = web.StreamResponse(headers=_STREAM_HEADERS)
+    response = web.StreamResponse(headers=STREAM_HEADERS)
     with suppress(ConnectionError):  # The client has left, and closing the stream cancels the work.
         async with aclosing(stream):
             await _relay(http, response, codec, request, stream, heading)

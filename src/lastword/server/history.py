@@ -96,27 +96,28 @@ class History:
         admitted: Callable[[], Request | None],
     ) -> Stream:
         async def keep(result: Result) -> None:
-            if safe := admitted():
-                items = _as_admitted([*conversation.earlier, *conversation.own], safe)
-            else:  # A blocked turn adds nothing to its conversation, which can go on from it.
-                safe, items = _without_text(request), conversation.earlier
-            response = responses.CODEC.reply(safe, result)
-            outcome = await self._put(request.envelope.caller, response, items, conversation)
-            if outcome is not Put.STORED:
-                logs.warning("a response is too large to store", id=request.envelope.id)
+            await self.keep(request, conversation, admitted(), result)
 
         is_stored = request.envelope.origin.body.get("store") is not False
         return on_success(request, stream, keep) if is_stored else stream
 
+    async def keep(
+        self, request: Request, conversation: Conversation, admitted: Request | None, result: Result
+    ) -> None:
+        items = conversation.earlier  # A blocked turn adds nothing, and can still be continued.
+        if admitted:
+            items = _as_admitted([*items, *conversation.own], admitted)
+        response = responses.CODEC.reply(storable(request, admitted), result)
+        outcome = await self._put(request.envelope.caller, response, items, conversation)
+        if outcome is not Put.STORED:
+            logs.warning("a response is too large to store", id=request.envelope.id)
+
     async def get(self, response_id: str, caller: str, ticket: Ticket) -> Json:
         return await _Reader(self.store, caller, ticket).response(response_id)
 
-    async def delete(self, response_id: str, caller: str) -> Json:
-        if not (_ID.fullmatch(response_id) and await self._delete(response_id, caller)):
-            raise _missing(response_id)
-        return {"id": response_id, "object": "response", "deleted": True}
-
-    async def _delete(self, response_id: str, caller: str) -> bool:
+    async def delete(self, response_id: str, caller: str) -> bool:
+        if not is_id(response_id):
+            return False
         if await self.store.delete(caller, _entry_name(response_id)):
             return True
         key = _version_1_key(response_id, caller)
@@ -174,7 +175,7 @@ class _Reader:
         if isinstance(entry, _Version1):
             return Conversation(list(map(_Item, (*entry.input, *entry.response["output"]))))
         if not (listed := await trees.read(self._store, self._caller, entry.conversation)):
-            raise _missing(response_id)
+            raise not_found(response_id)
         names, nodes = listed
         return Conversation(await self._all(names, response_id), stored_nodes=nodes)
 
@@ -188,20 +189,20 @@ class _Reader:
         return items
 
     async def _entry(self, response_id: str) -> _Entry | _Version1:
-        if not _ID.fullmatch(response_id):
-            raise _missing(response_id)
+        if not is_id(response_id):
+            raise not_found(response_id)
         (data,) = await self._store.get(self._caller, [_entry_name(response_id)])
         if data:
             self._ticket.hold_stored(data)
             return msgspec.json.decode(data, type=_Entry)
         if entry := await self._version_1(response_id):
             return entry
-        raise _missing(response_id)
+        raise not_found(response_id)
 
     async def _all(self, names: Sequence[str], response_id: str) -> list[_Item]:
         items = list(filter(None, await self._items(names)))
         if len(items) < len(names):  # The response was removed after its entry was read.
-            raise _missing(response_id)
+            raise not_found(response_id)
         return items
 
     async def _items(self, names: Sequence[str]) -> list[_Item | None]:
@@ -252,7 +253,7 @@ def _is_reference(item: Any) -> bool:
 
 def _reference_id(reference: Json, index: int) -> str:
     item_id = convert(reference.get("id"), str, f"input[{index}].id")
-    if not _ID.fullmatch(item_id):
+    if not is_id(item_id):
         raise _missing_item(item_id)
     return item_id
 
@@ -266,7 +267,14 @@ def _as_admitted(items: list[_Item], admitted: Request) -> list[_Item]:
     ]
 
 
-def _without_text(request: Request) -> Request:
+def is_id(text: str) -> bool:
+    return _ID.fullmatch(text) is not None
+
+
+def storable(request: Request, admitted: Request | None) -> Request:
+    """What the guard admitted; and until it has, or if it never does, none of the request's text."""
+    if admitted:
+        return admitted
     origin = request.envelope.origin
     body = {"previous_response_id": origin.body.get("previous_response_id")}
     return request.with_envelope(origin=replace(origin, body=body))
@@ -296,7 +304,7 @@ def _version_1_key(response_id: str, caller: str) -> str:
 _GONE = "was not stored for this key, or has expired, been evicted or been deleted"
 
 
-def _missing(response_id: str) -> RequestError:
+def not_found(response_id: str) -> RequestError:
     message = f"response {response_id[:80]!r} {_GONE}"
     return RequestError(
         message, "previous_response_id", status=404, code="previous_response_not_found"

@@ -37,6 +37,8 @@ HEADER_NAMES = [
 class Quota:
     def __init__(self, key: Key, ledger: Ledger) -> None:
         self.headers: dict[str, str] = {}
+        self.is_handed_over = False
+        """Work that outlives the connection will settle it."""
         self._key = key
         self._ledger = ledger
         self._limits: dict[Unit, int | None] = {

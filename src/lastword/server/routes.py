@@ -10,10 +10,10 @@ from aiohttp import web
 from lastword.core.events import Json
 from lastword.protocols import chat, completions, messages, responses
 from lastword.server import metrics, page
-from lastword.server.admission import TICKET
 from lastword.server.deployment import MODELS
-from lastword.server.exchange import CALLER, json_response
+from lastword.server.exchange import json_response
 from lastword.server.service import Endpoint, Service
+from lastword.server.stored import StoredRoutes
 from lastword.server.tokens import TokenRoutes
 
 _ENDPOINTS = {
@@ -36,8 +36,7 @@ class Routes:
             *(web.post(path, partial(generate, each)) for path, each in _ENDPOINTS.items()),
             web.post("/v1/messages/count_tokens", self.count_tokens),
             web.post("/v1/responses/input_tokens", self.count_response_tokens),
-            web.get("/v1/responses/{id}", self.get_response),
-            web.delete("/v1/responses/{id}", self.delete_response),
+            *StoredRoutes(self._service.history, self._service.background).table(),
             web.get("/v1/models", self.list_models),
             web.get("/v1/models/{name:.+}", self.show_model),
             web.post("/tokenize", tokens.tokenize),
@@ -56,14 +55,6 @@ class Routes:
     async def count_response_tokens(self, http: web.Request) -> web.Response:
         count = await self._service.count_tokens(_ENDPOINTS["/v1/responses"], http)
         return json_response({"object": "response.input_tokens", "input_tokens": count})
-
-    async def get_response(self, http: web.Request) -> web.Response:
-        history = self._service.history
-        return json_response(await history.get(http.match_info["id"], http[CALLER], http[TICKET]))
-
-    async def delete_response(self, http: web.Request) -> web.Response:
-        history = self._service.history
-        return json_response(await history.delete(http.match_info["id"], http[CALLER]))
 
     async def list_models(self, http: web.Request) -> web.Response:
         cards = [self._card(*each) for each in (await http[MODELS].listed()).items()]

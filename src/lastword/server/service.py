@@ -1,7 +1,7 @@
 """What every route shares: the stores, and the one path to a reply."""
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -13,19 +13,24 @@ from lastword.backends import cache
 from lastword.backends.fallback import first_to_begin
 from lastword.backends.model import Stream
 from lastword.backends.registry import Lease
-from lastword.backends.request_log import logged
+from lastword.backends.request_log import RequestRecord, logged
 from lastword.backends.stores import MemoryStore, RedisStore, Room, Store
 from lastword.core.errors import RequestError
 from lastword.core.events import Json
+from lastword.core.fold import Result
 from lastword.core.request import Request
 from lastword.guard.guard import Guard
 from lastword.protocols.codec import Codec
 from lastword.protocols.detections import with_detectors
 from lastword.server import exchange, history, metrics, replies
 from lastword.server.admission import TICKET
+from lastword.server.background import event_log
+from lastword.server.background.responses import BackgroundResponses
+from lastword.server.background.run import Work
 from lastword.server.config import Config, Retention
 from lastword.server.deployment import DEPLOYMENT, MODELS
 from lastword.server.exchange import CALLER, REQUEST_ID
+from lastword.server.holdings import HOLDINGS
 from lastword.server.tracing import configured_tracer
 from lastword.server.visit import VISIT
 
@@ -51,6 +56,12 @@ class _Job(NamedTuple):
     heading: exchange.Heading
     observer: metrics.Observer
     leases: AsyncExitStack
+    guards: list[Guard]
+    """One for each model that has been tried."""
+
+    @property
+    def admitted(self) -> Request | None:
+        return self.guards[-1].admitted if self.guards else None
 
 
 class Service:
@@ -59,27 +70,33 @@ class Service:
         self._config = config
         self._cache = self._store(cache.PREFIX, config.cache) if config.cache else None
         self.history = history.History(self._store(history.PREFIX, config.responses))
+        signals = Retention(event_log.LAPSE_SECONDS, shares=config.responses.shares)
+        self.background = BackgroundResponses(
+            event_log.Stores(
+                self._store(event_log.EVENTS_PREFIX, config.responses),
+                self._store(event_log.SIGNALS_PREFIX, signals),
+            )
+        )
         self._tracer = configured_tracer()
 
     async def generate(self, endpoint: Endpoint, http: web.Request) -> web.StreamResponse:
         visit = http[VISIT]
         body, conversation = await self._body(endpoint, http)
         asked = endpoint.codec.read(body)
-        with self._tracer.span(visit, asked) as traced:
+        async with AsyncExitStack() as leases:
+            traced = leases.enter_context(self._tracer.span(visit, asked))
             request = self._with_envelope(http, asked)
             await _reserve(http, request)
-            async with AsyncExitStack() as leases:
-                observer = metrics.Observer(visit.model, key=visit.key.name, route=visit.route)
-                heading = exchange.Heading(request.envelope.model)
-                job = _Job(endpoint, http, request, conversation, heading, observer, leases)
-                stream = await self._reply(job)
-                if visit.quota:
-                    stream = visit.quota.metered(request, stream)
-                http[REQUEST_ID] = request.envelope.id
-                stream = logged(request, stream, observer, traced, **visit.log_fields())
-                if request.generation.echo:
-                    stream = replies.in_small_batches(stream)
-                return await exchange.respond(http, endpoint.codec, request, stream, heading)
+            observer = metrics.Observer(visit.model, key=visit.key.name, route=visit.route)
+            heading = exchange.Heading(request.envelope.model)
+            job = _Job(endpoint, http, request, conversation, heading, observer, leases, [])
+            if request.delivery.background:
+                work = self._work(job._replace(leases=leases.pop_all()), traced)
+                return await self.background.start(http, work)
+            stream = _accounted(job, await self._reply(job), traced)
+            if request.generation.echo:
+                stream = replies.in_small_batches(stream)
+            return await exchange.respond(http, endpoint.codec, request, stream, heading)
 
     async def count_tokens(self, endpoint: Endpoint, http: web.Request) -> int:
         body, _ = await self._body(endpoint, http)
@@ -100,6 +117,7 @@ class Service:
             await self.history.store.get("", ["probe"])
 
     async def close(self) -> None:
+        await self.background.close()
         await self._tracer.close()
         for store in filter(None, (self._cache, self.history.store)):
             await store.close()
@@ -111,7 +129,12 @@ class Service:
         body = await _addressed_body(http)
         if not endpoint.keeps_history:
             return body, None
-        conversation = await self.history.conversation(body, http[CALLER], http[TICKET])
+        try:
+            conversation = await self.history.conversation(body, http[CALLER], http[TICKET])
+        except RequestError as error:
+            if error.code == "previous_response_not_found":
+                await self.background.refuse_to_continue(http[CALLER], body["previous_response_id"])
+            raise
         return conversation.written_into(body), conversation
 
     @asynccontextmanager
@@ -132,6 +155,30 @@ class Service:
             passed=self.passed_headers(http),
         )
         return with_detectors(request).with_envelope(model=name, caller=http[CALLER], origin=origin)
+
+    def _work(self, job: _Job, traced: Callable[[RequestRecord], None]) -> Work:
+        """A background response takes over all that its request holds."""
+        holdings = ExitStack()
+        holdings.enter_context(job.http[HOLDINGS].owned())
+        if quota := job.http[VISIT].quota:
+            quota.is_handed_over = True
+            job.leases.push_async_callback(quota.settle)
+
+        async def stream() -> Stream:
+            async with aclosing(_accounted(job, await self._reply(job), traced)) as batches:
+                async for batch in batches:
+                    yield batch
+
+        def storable() -> Request:
+            return history.storable(job.request, job.admitted).with_envelope(
+                model=job.heading.model
+            )
+
+        async def keep(result: Result) -> None:
+            assert job.conversation
+            await self.history.keep(storable(), job.conversation, job.admitted, result)
+
+        return Work(job.request, stream(), storable, keep, job.leases, holdings)
 
     async def _reply(self, job: _Job) -> Stream:
         """From the model that was asked for, or else from one of its fallbacks."""
@@ -156,6 +203,7 @@ class Service:
         job.heading.model, http[VISIT].model = name, lease.entry
         job.observer.served_by(lease.entry, repairing=lease.model.repairs_endings)
         guard, cached = guard_of(job.endpoint, http, request, lease), None
+        job.guards.append(guard)
         if self._cache:
             directives = ",".join(http.headers.getall("Cache-Control", ()))
             looked_up = job.observer.looked_up
@@ -163,7 +211,7 @@ class Service:
         stream = guard.generate(cached)
         if not request.delivery.stream or job.conversation or self._cache:
             stream = replies.charged(stream, http[TICKET])
-        if job.conversation:
+        if job.conversation and not request.delivery.background:
             return self.history.recorded(request, job.conversation, stream, lambda: guard.admitted)
         return stream
 
@@ -178,6 +226,15 @@ def guard_of(endpoint: Endpoint, http: web.Request, request: Request, lease: Lea
     return Guard(request, endpoint.codec, lease.model, catalog, lease.policy, halts_on_report=halts)
 
 
+def _accounted(job: _Job, stream: Stream, traced: Callable[[RequestRecord], None]) -> Stream:
+    """Charged to its key, logged, and counted in metrics."""
+    visit, request = job.http[VISIT], job.request
+    if visit.quota:
+        stream = visit.quota.metered(request, stream)
+    job.http[REQUEST_ID] = request.envelope.id
+    return logged(request, stream, job.observer, traced, **visit.log_fields())
+
+
 async def _addressed_body(http: web.Request) -> Json:
     """The model is noted at once, so that the log can name it if the rest of the body is refused."""
     body = await http[TICKET].json()
@@ -188,6 +245,8 @@ async def _addressed_body(http: web.Request) -> Json:
 
 async def _reserve(http: web.Request, request: Request) -> None:
     """The memory and the tokens that a request is known to need, before any work is done for it."""
+    if request.delivery.background:
+        http[TICKET].hold_background_place()
     http[TICKET].hold_choices(request.choices)
     http[TICKET].hold_reply(replies.echo_bytes(request))
     if quota := http[VISIT].quota:

@@ -71,7 +71,7 @@ _REST = Fields(
     {
         **skipped("model", "input", "instructions", "previous_response_id", "detectors"),
         **skipped("max_output_tokens", "top_logprobs", *SAMPLING_FIELDS),
-        **skipped("stream", "store", "parallel_tool_calls"),
+        **skipped("stream", "store", "background", "parallel_tool_calls"),
         "include": Skip.KEYWORD,
         "tools": _TOOL,
         "tool_choice": lambda value: _TOOL if isinstance(value, dict) else Skip.KEYWORD,

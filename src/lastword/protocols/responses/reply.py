@@ -13,6 +13,7 @@ from lastword.core.events import (
     Detections,
     End,
     Event,
+    Failure,
     Json,
     Logprobs,
     Reasoning,
@@ -24,13 +25,14 @@ from lastword.core.events import (
 from lastword.core.fold import Result
 from lastword.core.request import Request
 from lastword.protocols.chat.reply import logprobs_body
-from lastword.protocols.codec import Frames, ending_body
+from lastword.protocols.codec import Frames, ending_body, frame
 from lastword.protocols.detections import reply_fields
 from lastword.protocols.responses import items
 from lastword.protocols.responses.request import offered_tools
 
 Running = TypeVar("Running", items.TextItem, items.RefusalItem, items.ReasoningItem)
 
+UNFINISHED = ("queued", "in_progress")
 _ECHOED: Json = {
     **dict.fromkeys(["instructions", "max_output_tokens", "previous_response_id", "reasoning"]),
     **dict.fromkeys(["temperature", "top_p", "top_logprobs", "user"]),
@@ -63,15 +65,40 @@ def _error_code(error: RequestError) -> str:
     return "server_error" if error.status >= 500 else "invalid_prompt"
 
 
+def response_id(request: Request) -> str:
+    return f"resp_{request.envelope.id}"
+
+
+def _failed(error: RequestError) -> Json:
+    return {"status": "failed", "error": {"code": _error_code(error), "message": error.message}}
+
+
+def as_failed(response: Json, error: RequestError) -> Json:
+    """For a response whose own writer could not end it."""
+    ending = ending_body(Failure.of(error))
+    return response | _failed(error) | {"output": [], "incomplete_details": None, "ending": ending}
+
+
+def last_event(response: Json, sequence_number: int) -> bytes:
+    """The protocol has no event for a cancelled response, so that ends as an incomplete one does."""
+    status = response["status"]
+    kind = "response.incomplete" if status == "cancelled" else f"response.{status}"
+    return frame({"type": kind, "sequence_number": sequence_number, "response": response}, kind)
+
+
+def stream_error(error: RequestError) -> bytes:
+    """Ends one client's stream, and says nothing of the response. The SDK raises it."""
+    fields = {"code": error.code, "message": error.message, "param": error.param}
+    return frame({"type": "error", **fields, "error": fields}, "error")
+
+
 class Writer:
     """Ids come from the request's, so a reply has the same ones however it is written."""
 
     def __init__(self, request: Request) -> None:
-        self._request = request
-        self._tools = {
-            offered.tool.name: offered for offered in offered_tools(request.envelope.origin.body)
-        }
-        self._state: Json = {"status": "in_progress", "error": None, "incomplete_details": None}
+        self.restate(request)
+        status = "queued" if request.delivery.background else "in_progress"
+        self._state: Json = {"status": status, "error": None, "incomplete_details": None}
         self._usage = Usage()
         self._items: list[items.Item] = []
         self._open: items.Item | None = None
@@ -81,14 +108,30 @@ class Writer:
         self._sent = 0
         self._unenforced: tuple[str, ...] = ()
 
+    @property
+    def status(self) -> str:
+        return str(self._state["status"])
+
+    def restate(self, request: Request) -> None:
+        """From now on, the response repeats the fields of this version of its request."""
+        self._request = request
+        self._tools = {
+            offered.tool.name: offered for offered in offered_tools(request.envelope.origin.body)
+        }
+
+    def queued_response(self) -> Json:
+        """The response as it was before any event."""
+        return Writer(self._request).response()
+
     def response(self) -> Json:
-        request, running = self._request, self._state["status"] == "in_progress"
+        request, running = self._request, self.status in UNFINISHED
         body = request.envelope.origin.body
         return {
-            "id": f"resp_{request.envelope.id}",
+            "id": response_id(request),
             "object": "response",
             "created_at": request.envelope.created,
             "model": request.envelope.model,
+            "background": request.delivery.background,
             **{
                 key: default if body.get(key) is None else body[key]
                 for key, default in _ECHOED.items()
@@ -99,8 +142,15 @@ class Writer:
             "usage": None if running else _usage_body(self._usage),
         }
 
+    def open(self) -> bytes:
+        self._start()
+        return self._frames.drain()
+
     def write(self, events: Iterable[Event]) -> bytes:
         self._start()
+        if self._state["status"] == "queued":
+            self._state["status"] = "in_progress"
+            self._send_status()
         for event in events:
             if isinstance(event, Usage):
                 self._usage = event
@@ -109,8 +159,7 @@ class Writer:
         return self._frames.drain()
 
     def close(self) -> bytes:
-        self._send(self._state["status"], response=self.response())
-        return self._frames.drain()
+        return self._frames.drain() + last_event(self.response(), self._sent)
 
     def name_model(self, name: str) -> None:
         self._request = self._request.with_envelope(model=name)
@@ -118,8 +167,8 @@ class Writer:
     def keep_alive(self) -> bytes:
         """Some clients' idle timers count only real events."""
         self._start()
-        if self._state["status"] == "in_progress":
-            self._send("in_progress", response=self.response())
+        if self.status in UNFINISHED:
+            self._send_status()
         return self._frames.drain()
 
     def _send(self, kind: str, **fields: Any) -> None:
@@ -130,7 +179,10 @@ class Writer:
     def _start(self) -> None:
         if not self._sent:
             self._send("created", response=self.response())
-            self._send("in_progress", response=self.response())
+            self._send_status()
+
+    def _send_status(self) -> None:
+        self._send(self.status, response=self.response())
 
     def _write(self, event: Event) -> None:
         if isinstance(event, Logprobs):
@@ -170,8 +222,9 @@ class Writer:
         ending = replace(end.ending, unenforced=end.ending.unenforced + self._unenforced)
         self._state |= {"status": "completed", "ending": ending_body(ending)}
         if end.error:
-            error = {"code": _error_code(end.error), "message": end.error.message}
-            self._state |= {"status": "failed", "error": error}
+            self._state |= _failed(end.error)
+        elif cause is Cause.CANCELLED:
+            self._state["status"] = "cancelled"
         elif not cause.finished:
             reason = "content_filter" if cause is Cause.GUARDRAIL else "max_output_tokens"
             self._state |= {"status": "incomplete", "incomplete_details": {"reason": reason}}

@@ -103,6 +103,7 @@ class _Request(SamplingOptions, kw_only=True):
     include: list[str] | None = None
     stream: bool | None = None
     store: bool | None = None
+    background: bool | None = None
     tools: list[_Tool] | None = None
     tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
     parallel_tool_calls: bool | None = None
@@ -156,9 +157,11 @@ def _flat(namespace: str | None, name: str | None) -> str:
 
 def read(body: Json) -> Request:
     wire = convert(body, _Request)
-    for name in ("conversation", "prompt", "background"):
+    for name in ("conversation", "prompt"):
         if body.get(name):
             raise RequestError(f"{name} is not supported", name)
+    if wire.background and wire.store is False:
+        raise RequestError("a background response is stored, so store cannot be false", "store")
     messages = _turns([each for its_own in _item_messages(wire, body) for each in its_own])
     if not messages:
         raise RequestError("input is empty", "input")
@@ -184,7 +187,8 @@ def read(body: Json) -> Request:
         **_tool_choice(wire.tool_choice),
     )
     envelope = Envelope(model=wire.model or "", origin=Origin("responses", body))
-    return Request(given, generation, Delivery(stream=bool(wire.stream)), envelope)
+    delivery = Delivery(stream=bool(wire.stream), background=bool(wire.background))
+    return Request(given, generation, delivery, envelope)
 
 
 def _tool_choice(choice: str | _Tool | None) -> Json:

@@ -1,0 +1,1 @@
+"""Responses that are generated apart from any connection."""
