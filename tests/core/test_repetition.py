@@ -51,7 +51,8 @@ LOOPS = {
 
 @pytest.mark.parametrize("text", LOOPS.values(), ids=LOOPS)
 def test_a_loop_is_cut_after_a_long_run(text):
-    assert LEAST <= shown(text) <= LEAST + 1400
+    least = 2 * LEAST if "32" in text else LEAST
+    assert least <= shown(text) <= least + 1400
 
 
 @pytest.mark.parametrize(
@@ -96,14 +97,17 @@ def test_repetition_may_be_copied_from_the_prompt_but_not_for_ever():
     numbered = "".join(f"{n}\t{row}\n" for n, row in enumerate(rows.splitlines()))
     prompt = f"Copy this file. {'.' * 400}\n{numbered}\n{'.' * 400}"
     assert shown(rows) and shown(rows, prompt) is None
-    assert shown(json.dumps(rows), prompt) is None
+    for shift in range(30):
+        assert shown(" " * shift + json.dumps(rows), prompt) is None
     assert len(rows) < shown(rows * 3, prompt) < 1.5 * len(rows)
 
 
 def test_like_rows_may_be_converted():
     table = "As JSON:\nname,state\n" + "unknown,idle\n" * 300
     records = json.dumps([{"name": "unknown", "state": "idle"}] * 300)
-    assert shown(records) and shown(records, table) is None
+    for shift in range(40):
+        assert shown(records) and shown(" " * shift + records, table) is None
+    assert shown(json.dumps([0] * 2000), f"As JSON:{' ' * 400}{' 0' * 2000}") is None
     assert shown("unknown,idle\n" * 300, records) is None
 
 

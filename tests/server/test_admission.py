@@ -89,7 +89,9 @@ def test_a_client_that_sends_slowly_is_cut_off(gateway, connect):
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_stops_reading_is_cut_off_and_its_place_is_freed(gateway, connect, stream):
     reply = [delta("x" * 100_000)] * 300 + chat_reply("a")
-    server = gateway(reply, {"limits": {"client_seconds": 1, "open_requests": 1}})
+    server = gateway(
+        reply, {"limits": {"client_seconds": 1, "open_requests": 1}}, repetition_detection=False
+    )
     body = json.dumps({"messages": HI, "stream": stream}).encode()
     assert b" 200 " in connect(server, len(body), body).recv(20)
     assert server.call(CHAT, {})[0] == 429
@@ -111,7 +113,11 @@ def test_overload_is_429_until_there_is_room_and_probes_still_answer(gateway, co
 
 
 def test_choices_and_stored_responses_count_toward_the_memory(gateway):
-    server = gateway(chat_reply("a" * 25_000), {"limits": {"request_memory_bytes": 100_000}})
+    server = gateway(
+        chat_reply("a" * 25_000),
+        {"limits": {"request_memory_bytes": 100_000}},
+        repetition_detection=False,
+    )
     assert server.call(CHAT, {"messages": HI, "n": 100})[0] == 413
     stored = server.call("/v1/responses", {"input": "Hi"})[1]["id"]
     assert server.call(f"/v1/responses/{stored}")[0] == 413
@@ -146,7 +152,11 @@ def test_an_echo_that_would_not_fit_is_refused_before_any_work(gateway, fields, 
 
 
 def test_a_reply_is_charged_as_it_grows_unless_nothing_keeps_it(gateway):
-    server = gateway(chat_reply(*["x" * 1000] * 100), {"limits": {"request_memory_bytes": 100_000}})
+    server = gateway(
+        chat_reply(*["x" * 1000] * 100),
+        {"limits": {"request_memory_bytes": 100_000}},
+        repetition_detection=False,
+    )
     assert server.call(CHAT, BODY)[0] == 413
     with server.open("/v1/responses", {"input": "Hi", "stream": True}) as stored:
         assert b"request_memory_bytes" in stored.read()

@@ -48,7 +48,7 @@ def stored_bytes(store, monkeypatch):
     monkeypatch.setattr(
         MemoryStore, "__init__", lambda self, room: made.append(self) or make_store(self, room)
     )
-    return lambda: made[-1].size
+    return lambda: sum(each.size for each in made)
 
 
 def test_a_chain_stores_only_what_each_turn_adds(gateway, store, stored_bytes):
@@ -147,7 +147,11 @@ def test_an_item_reference_stands_for_its_item_and_only_for_its_key(gateway, sto
 
 
 def test_each_reference_counts_toward_the_requests_memory(gateway):
-    server = gateway(chat_reply("a" * 10_000), {"limits": {"request_memory_bytes": 500_000}})
+    server = gateway(
+        chat_reply("a" * 10_000),
+        {"limits": {"request_memory_bytes": 500_000}},
+        repetition_detection=False,
+    )
     assert server.call(RESPONSES, {"input": references(make(server, "one")) * 100}, MINE)[0] == 413
 
 

@@ -207,7 +207,7 @@ def test_each_protocol_is_kept_alive_before_the_first_token(gateway, monkeypatch
 
 
 def test_a_slow_client_slows_the_upstream(gateway):
-    server = gateway([*[delta("x" * 50_000)] * 4000, DONE])
+    server = gateway([*[delta("x" * 50_000)] * 4000, DONE], repetition_detection=False)
     connection = send(server, {"messages": HI, "stream": True})
     time.sleep(1)
     assert 0 < server.upstream.written < 40 << 20

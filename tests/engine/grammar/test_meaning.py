@@ -106,7 +106,9 @@ def test_a_string_with_a_limit_on_its_length_can_be_long(saying):
     server = saying(text[0], *[text[1:11]] * 3000, text[-1], context=40_000, blocks=10_000)
     with server.openai as client:
         schema = {"type": "string", "pattern": r"\S", "maxLength": 50_000}
-        reply = client.chat.completions.create(model="m", messages=HI, extra_body=answering(schema))
+        reply = client.chat.completions.create(
+            model="m", messages=HI, extra_body=answering(schema) | {"repetition_detection": False}
+        )
     assert (reply.choices[0].message.content, reply.choices[0].ending) == (
         text,
         {"cause": "end_of_turn"},

@@ -11,6 +11,8 @@ from lastword.core.repetition.settings import Rule, rule_of
 from lastword.core.request import Request
 
 _LARGEST_BLOCK = 256
+_LIST_FACTOR = 2
+"""A list gets longer, since a model often leaves one by itself at a round number."""
 _SPARE_REPEATS = 2
 _SPARE_SHARE = 1.25
 """Models count badly, so a run may pass what was expected by a quarter, and by two more."""
@@ -58,9 +60,11 @@ class LoopDetector:
     def _is_loop(self, run: Run) -> bool:
         rule, cycle = self._rule, run.cycle
         repeats = run.length / len(cycle)
-        if run.length < rule.min_characters or repeats < rule.min_repeats:
+        is_list = COUNTER in cycle
+        least = rule.min_characters * (_LIST_FACTOR if is_list else 1)
+        if run.length < least or repeats < rule.min_repeats:
             return False
-        is_only_counting = COUNTER in cycle and not any(map(str.isalpha, cycle))
+        is_only_counting = is_list and not any(map(str.isalpha, cycle))
         if is_only_counting:
             return False
         if not rule.spares_expected:

@@ -18,7 +18,7 @@ from lastword.core.request import Request
 
 _ESCAPE = re.compile(r"\\+(?:u[0-9a-fA-F]{4}|[nrt])?")
 _WORD = re.compile(r"[^\W\d]+")
-_SYMBOL = re.compile(r"\d+|[^\w\s\0]")
+_NUMBER = re.compile(r"\d+")
 _DIGITS = str.maketrans("", "", "0123456789")
 _WORDS_TRIED = 8
 
@@ -37,9 +37,10 @@ class Expectations:
         self._choice = choice
 
     def repeats(self, cycle: str) -> int:
-        plain = _ESCAPE.sub(" ", cycle)
-        words = set(_WORD.findall(plain))
-        copied = self._copied(words or set(_SYMBOL.findall(plain)) or {cycle})
+        # A cycle can start within a word or an escape, so only the inner words of three are whole.
+        plain = _ESCAPE.sub(" ", cycle * 3)
+        words, numbers = (set(kind.findall(plain)[1:-1]) for kind in (_WORD, _NUMBER))
+        copied = self._copied(words or numbers or {cycle})
         return max(copied, self._converted(words), self._asked(), self._required())
 
     def _copied(self, words: set[str]) -> int:
@@ -84,7 +85,7 @@ class Expectations:
         messages = self._request.input.messages
         texts = [message.text for message in messages]
         texts += [call.arguments for message in messages for call in message.calls]
-        return "\n".join([self._raw_prompt, self._schemas, *texts])
+        return "\n".join([self._raw_prompt, self._request.input.suffix, self._schemas, *texts])
 
     @cached_property
     def _repeated_lines(self) -> list[tuple[set[str], int]]:
