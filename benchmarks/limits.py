@@ -59,10 +59,9 @@ class Limits:
         self._engine = llvm.create_mcjit_compiler(parsed, target)
         self._engine.finalize_object()
         checkpoint = open_checkpoint(source)
-        self._weights = Weights(read_architecture(checkpoint.config), checkpoint)
-        self._share = (
-            self._weights.memory.size - self._weights.embedding.nbytes
-        ) // machine.cores()
+        model = read_architecture(checkpoint.config)
+        self._weights = Weights(model.program(checkpoint, 8), model)
+        self._share = self._weights.step_bytes // machine.cores()
         self._sink = np.zeros(_CHAINS * 64, np.uint8)
 
     def _rate(self, name, count, repeats):
@@ -91,17 +90,18 @@ def ceiling(source, limits, streams, *, decoding, position):
     """Tokens a second if only the scarcer of the two limited a step. `position` is the mean one."""
     bandwidth, products = limits
     model = read_architecture(open_checkpoint(source).config)
-    attention = (2 * model.heads + 2 * model.kv_heads) * model.head_size
-    body = len(model.layers) * model.hidden_size * (attention + 3 * model.mlp_size)
-    head = model.vocabulary_size * model.hidden_size
-    work = body + 2 * len(model.layers) * model.heads * model.head_size * position
+    mixer, mlp = model.layers[0].mixer.body, model.layers[0].feed_forward.body
+    attention = (2 * mixer.heads + 2 * mixer.kv_heads) * mixer.head_size
+    body = len(model.layers) * model.stream.size * (attention + 3 * mlp.size)
+    head = model.vocabulary_size * model.stream.size
+    work = body + 2 * len(model.layers) * mixer.heads * mixer.head_size * position
     if not decoding:
         return products / work
     weights = (body + head) * layout.WEIGHTS.panel_group / layout.WEIGHTS.panel_items
     kv = (
         len(model.layers)
-        * model.kv_heads
-        * layout.head_bytes(model.head_size)
+        * mixer.kv_heads
+        * layout.head_bytes(mixer.head_size)
         * position
         / layout.BLOCK
     )

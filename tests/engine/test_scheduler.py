@@ -29,7 +29,7 @@ class Bench:
     def __init__(self, *, blocks=100, max_batch=8, speculation=False, **capacity):
         capacity = {"context": blocks * BLOCK, "max_rows": 32, "prefill_chunk": 8} | capacity
         self.capacity = Capacity(block_size=BLOCK, block_count=blocks, **capacity)
-        self.pool = BlockPool(blocks, BLOCK, keep=blocks)
+        self.pool = BlockPool(self.capacity, blocks * BLOCK, copy=None)
         self.sequences, self.released, self.speculation = [], [], speculation
         self.rows = 0
         self.scheduler = Scheduler(

@@ -5,6 +5,7 @@ import pytest
 from lastword import Generator
 from lastword.engine.drafts.acceptance import Acceptance
 from lastword.engine.state.blocks import BlockPool, BlockTable
+from lastword.runners.interface import Capacity
 from tests.conftest import SMALL, load_model
 from tests.support.scripted import START, scripted
 from tests.support.serving import user
@@ -89,7 +90,8 @@ def test_a_small_cache_serves_any_mix_of_lengths():
 
 
 def test_a_cached_prefix_belongs_to_its_caller_and_the_cache_stays_small():
-    pool, tokens = BlockPool(total=100, size=2, keep=4), list(range(7))
+    capacity = Capacity(context=200, block_size=2, block_count=100, max_rows=8)
+    pool, tokens = BlockPool(capacity, cached_tokens=8, copy=None), list(range(7))
 
     def run(scope):
         table = BlockTable(scope)

@@ -18,7 +18,7 @@ from lastword.formats.conversation import Conversations
 from lastword.formats.records import format_named
 from lastword.formats.template import Template
 from lastword.runners.cpu import instructions
-from lastword.runners.cpu.architecture import padded
+from lastword.runners.cpu.layout import padded
 from lastword.runners.cpu.logits import HostLogits
 from lastword.runners.cpu.native import kernels_for
 from lastword.runners.interface import Capacity
@@ -103,6 +103,8 @@ class ScriptedRunner:
 
     def release(self, sequence_id):
         pass
+
+    copy = None
 
     def discard(self, blocks):
         self._cache = {slot: token for slot, token in self._cache.items() if slot[0] not in blocks}

@@ -1,14 +1,14 @@
 """Comparing a runner with transformers in float32."""
 
-from array import array
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
 import transformers
 
 from lastword.checkpoints import open_checkpoint
-from lastword.runners.interface import Segment
+from lastword.engine.state.blocks import BlockPool, BlockTable
 from lastword.runners.selection import choose_runner
 from lastword.settings import EngineSettings
 
@@ -36,9 +36,11 @@ def save_tiny(folder, model_type, **config):
     config = transformers.AutoConfig.for_model(model_type, **SHAPE | config)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:
-                parameter += torch.randn_like(parameter) * 0.2
+        for name, tensor in model.state_dict().items():
+            if tensor.dim() == 1 or name.endswith("bias"):
+                tensor += torch.randn_like(tensor) * 0.2
+            if name.endswith("A_log"):  # Or a state would forget each token by the next.
+                tensor.uniform_(-5, 0)
     model.save_pretrained(folder)
     return str(folder)
 
@@ -49,17 +51,33 @@ def expected_logits(source, tokens):
         return model(torch.tensor([tokens])).logits[0]
 
 
+def rounded_logits(source, tokens):
+    """transformers' logits if both sides of each product are rounded to 8 bits, in groups of 32."""
+
+    def rounded(x):
+        groups = torch.nn.functional.pad(x, (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
+        scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+        return ((groups / scales).round() * scales).flatten(-2)[..., : x.shape[-1]]
+
+    linear = torch.nn.functional.linear
+    with patch(
+        "torch.nn.functional.linear", lambda x, w, b=None: linear(rounded(x), rounded(w), b)
+    ):
+        return expected_logits(source, tokens)
+
+
 def our_logits(source, tokens, chunk=256, **settings):
     prepared = choose_runner(
         open_checkpoint(source), EngineSettings(**{"runner": "cpu"} | settings)
     )
     runner = prepared.start()
-    blocks = array("i", reversed(range(len(tokens) // runner.capacity.block_size + 1)))
-    variant = runner.capacity.variant_for(len(tokens))
+    pool = BlockPool(runner.capacity, 0, runner.copy)
+    table = BlockTable("", runner.capacity.variant_for(len(tokens)))
     rows = []
     for start in range(0, len(tokens), chunk):
         part = tokens[start : start + chunk]
-        logits = runner.forward([Segment(part, start, blocks, len(part), variant=variant)])
+        assert pool.grow(table, len(tokens), start)
+        logits = runner.forward([table.segment(part, start, len(part), sequence_id=0)])
         made = torch.as_tensor(logits.rows[: len(part), : prepared.vocabulary_size])
         rows.append(made.to("cpu", torch.float32, copy=True))
     runner.close()
@@ -69,6 +87,11 @@ def our_logits(source, tokens, chunk=256, **settings):
 def mean_kl(expected, actual):
     expected, actual = expected.log_softmax(-1), actual.log_softmax(-1)
     return float((expected.exp() * (expected - actual)).sum(-1).mean())
+
+
+def typical_error(expected, actual):
+    """That of the median row, which a rare change in the choice of experts does not move."""
+    return float(((expected - actual).norm(dim=-1) / expected.norm(dim=-1)).median())
 
 
 def relative_error(expected, actual):

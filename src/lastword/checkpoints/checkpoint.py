@@ -33,8 +33,11 @@ class QuantizedTensor(Tensor, Protocol):
 
 
 class Checkpoint(Protocol):
-    source: str
-    config: dict[str, Any]
+    @property
+    def source(self) -> str: ...
+
+    @property
+    def config(self) -> dict[str, Any]: ...
 
     @property
     def identity(self) -> object:

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from lastword.checkpoints.checkpoint import Array, check_shape, identity_of
+from lastword.checkpoints.checkpoint import Array, Tensor, check_shape, identity_of
 from lastword.checkpoints.folder import INDEX, Folder
 from lastword.core.errors import ModelError
 
@@ -24,6 +24,18 @@ class FloatTensor(NamedTuple):
 
     def values(self, rows: Array | slice) -> Array:
         return self.array[rows]
+
+
+class _StoredTensor(NamedTuple):
+    """Only the rows that are asked for are read, since one tensor can take gigabytes."""
+
+    stored: Any
+
+    def values(self, rows: Array | slice) -> Array:
+        indices = np.arange(self.stored.get_shape()[0])[rows]
+        first = int(indices.min())
+        span: Array = self.stored[first : int(indices.max()) + 1]
+        return span if isinstance(rows, slice) and not rows.step else span[indices - first]
 
 
 class _Location(NamedTuple):
@@ -64,17 +76,19 @@ class FolderCheckpoint:
         path, key = self._locations[name]
         with safe_open(path, "numpy") as file:
             stored = file.get_slice(key).get_dtype()
+        if stored == "U8" and name.endswith(("_blocks", "_scales")):  # The two parts of MXFP4.
+            return np.dtype(np.uint8)
         if stored not in _DTYPES:
             raise ModelError(f"the tensor {name} is stored as {stored}, which is not supported")
         return np.dtype(_DTYPES[stored])
 
-    def tensor(self, name: str, shape: tuple[int, ...]) -> FloatTensor:
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         self.dtype(name)  # This refuses a tensor that is missing, or of an unsupported type.
         path, key = self._locations[name]
         with safe_open(path, "numpy") as file:
-            array = file.get_tensor(key)
-        check_shape(name, array.shape, shape)
-        return FloatTensor(array)
+            stored = file.get_slice(key)
+        check_shape(name, tuple(stored.get_shape()), shape)
+        return _StoredTensor(stored)
 
     def fetch_code(self) -> None:
         """Download the model's own Python files."""
@@ -107,5 +121,9 @@ class FolderCheckpoint:
 
 
 def text_model_name(key: str) -> str:
-    """A tensor's name, less the prefix that a multimodal model gives its text model."""
-    return key.replace("language_model.", "")
+    """A tensor's name, less the prefix that a multimodal model gives its text model.
+
+    Nemotron calls its `model` a `backbone`.
+    """
+    name = key.replace("language_model.", "")
+    return f"model.{name.removeprefix('backbone.')}" if name.startswith("backbone.") else name

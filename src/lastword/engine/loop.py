@@ -24,6 +24,7 @@ from lastword.engine.scheduler import Scheduled, Scheduler
 from lastword.engine.sequence import Sequence
 from lastword.engine.state.blocks import BlockPool
 from lastword.engine.state.budget import Holding, KvBudget
+from lastword.engine.state.snapshots import take_snapshot
 from lastword.runners.interface import Capacity, Runner, blocks_within
 from lastword.settings import EngineSettings
 
@@ -52,7 +53,7 @@ class Engine:
         self._budget = budget
         self._speculation = settings.speculation and capacity.paged
         self._drafter = Drafter(draft_model)
-        pool = BlockPool.of(capacity, settings.prefix_cache_tokens)
+        pool = BlockPool(capacity, settings.prefix_cache_tokens, runner.copy)
         self.scheduler = Scheduler(
             pool, capacity, settings.max_batch, self._start, runner.release, self._drafter
         )
@@ -160,7 +161,7 @@ class Engine:
         self._with_news.clear()
 
     def _compute(self, step: list[Scheduled]) -> None:
-        # Writing blocks again does no harm, but a model's own cache would take the tokens twice.
+        # Blocks can take a failed step again, but a model's own cache would take the tokens twice.
         is_together = self.capacity.paged and len(step) > 1
         if is_together and self._forward(step):
             return
@@ -193,6 +194,8 @@ class Engine:
         self._drafter.step_time.record(segments, time.perf_counter() - began)
         for (sequence, segment), first_row in zip(step, first_rows, strict=True):
             self._advance(sequence, sequence.record, segment, logits, first_row)
+            if segment.state:
+                take_snapshot(self.scheduler.pool, sequence, segment)
         return True
 
     def _advance(self, sequence: Sequence, action: Callable[..., None], *arguments: Any) -> None:
@@ -210,10 +213,11 @@ def _shared(capacity: Capacity, draft: Capacity) -> Capacity:
     """Within the same memory, each block also pays for the draft model's copy of its tokens."""
     if capacity.reserved:
         return capacity
-    block_bytes = capacity.block_bytes + draft.block_bytes * capacity.block_size // draft.block_size
+    token_bytes = draft.block_bytes * (1 + draft.window_blocks) / draft.block_size
+    tokens = capacity.block_size / (1 + capacity.window_blocks)
+    block_bytes = capacity.block_bytes + int(token_bytes * tokens)
     count = blocks_within(capacity.block_count * capacity.block_bytes, block_bytes)
-    context = min(capacity.context, count * capacity.block_size)
-    return replace(capacity, context=context, block_count=count, block_bytes=block_bytes)
+    return replace(capacity, block_count=count, block_bytes=block_bytes).within_blocks()
 
 
 def _request_error(failure: Exception) -> RequestError:

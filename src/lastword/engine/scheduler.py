@@ -22,6 +22,7 @@ from lastword.engine.fairness import Caller, Claim, Fairness, is_much_shorter, i
 from lastword.engine.job import Job
 from lastword.engine.sequence import Sequence
 from lastword.engine.state.blocks import BlockPool
+from lastword.engine.state.snapshots import next_snapshot
 from lastword.runners.interface import Capacity, Segment
 
 _RETRY_STEPS = 4
@@ -126,7 +127,7 @@ class Scheduler:
             limits = {sequence: self._draft_limit(sequence) for sequence in decoding}
             proposed = self._drafter.propose(limits, rows, spare_rows)
             for sequence, drafts in zip(decoding, proposed, strict=True):
-                fits = drafts and self.pool.grow(sequence.table, len(sequence.tokens) + len(drafts))
+                fits = drafts and self._grow(sequence, len(drafts))
                 step.append(self._scheduled(sequence, 1, drafts if fits else []))
         return step
 
@@ -158,6 +159,11 @@ class Scheduler:
         # Another sequence may have published more of this prompt since it was admitted.
         if (cached := self._adopt_prefix(sequence)) > sequence.computed:
             sequence.skip_to(cached)
+            if not self._grow(sequence):
+                return 0
+        if self._capacity.state_blocks:
+            stop = next_snapshot(sequence, sequence.computed, self.pool.size)
+            spare_rows = min(spare_rows, stop - sequence.computed)
         if sequence.uncomputed <= spare_rows:
             return sequence.uncomputed
         # A chunk ends at a block's edge if it can, since only full blocks are shared.
@@ -165,7 +171,7 @@ class Scheduler:
         return to_edge if to_edge > 0 else spare_rows
 
     def _draft_limit(self, sequence: Sequence) -> int:
-        limit = max(0, sequence.tokens_left - 1)
+        limit = min(max(0, sequence.tokens_left - 1), self._capacity.max_drafts)
         length, switch = len(sequence.tokens), self._capacity.long_rope_after
         if switch is not None and length <= switch:
             return min(limit, switch - length)  # Later tokens are of another variant.
@@ -181,8 +187,10 @@ class Scheduler:
         else:
             wanted = 1 + len(drafts) if end == len(sequence.tokens) else 0
         tokens = sequence.tokens[start:end] + drafts
-        segment = Segment(tokens, start, table.blocks, wanted, sequence.id, table.variant)
-        return Scheduled(sequence, segment)
+        return Scheduled(sequence, table.segment(tokens, start, wanted, sequence.id, len(drafts)))
+
+    def _grow(self, sequence: Sequence, drafts: int = 0) -> bool:
+        return self.pool.grow(sequence.table, len(sequence.tokens) + drafts, sequence.computed)
 
     def _grow_or_preempt(self) -> None:
         """Give each running sequence blocks for its new tokens, within the pool's limit."""
@@ -190,7 +198,7 @@ class Scheduler:
             self._preempt(self._fairness.growth_victim())
         for sequence in list(self.running):
             self._check_variant(sequence)
-            while sequence.is_running and not self.pool.grow(sequence.table, len(sequence.tokens)):
+            while sequence.is_running and not self._grow(sequence):
                 self._preempt(self._fairness.growth_victim())
 
     def _check_variant(self, sequence: Sequence) -> None:
@@ -284,11 +292,11 @@ class Scheduler:
         table, length = sequence.table, len(sequence.tokens)
         was_paused = sequence.is_paused
         cached = sequence.computed if was_paused else self._adopt_prefix(sequence)
-        if not self.pool.grow(table, length):
-            needed = self.pool.needed(table, length)
+        if not self.pool.grow(table, length, cached):
+            needed = self.pool.needed(table, length, cached)
             for victim in self._fairness.block_victims(caller, sequence, needed):
                 self._preempt(victim)
-            if not self.pool.grow(table, length):
+            if not self.pool.grow(table, length, cached):
                 if was_paused:
                     self._preempt(sequence)  # Or paused sequences could wait for each other.
                 else:

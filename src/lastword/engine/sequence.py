@@ -52,7 +52,7 @@ class Sequence:
         self._chooser = Chooser(job.sampling, sample_number, self.tokens)
         self._guide = Guide(job.rules, self._turn.turn) if job.rules else None
         self._healing = self._start_healing()
-        self._prompt_length = len(self.tokens)
+        self.prompt_length = len(self.tokens)
         self._lookup = None
         if speculation and self._turn.limit > 1:
             self._lookup = PromptLookup(self.tokens, job.ngram_index(prompt_number, self.tokens))
@@ -86,7 +86,7 @@ class Sequence:
 
     @property
     def is_past_prompt(self) -> bool:
-        return self.computed >= self._prompt_length
+        return self.computed >= self.prompt_length
 
     @property
     def is_scoring_prompt(self) -> bool:
@@ -100,7 +100,7 @@ class Sequence:
     def skip_to(self, position: int) -> None:
         """The cache already holds everything before a position."""
         if self._reports_cached_tokens:
-            self.job.cached_tokens += max(0, min(position, self._prompt_length) - self.computed)
+            self.job.cached_tokens += max(0, min(position, self.prompt_length) - self.computed)
         self.computed = position
 
     def restart(self) -> None:
@@ -168,9 +168,9 @@ class Sequence:
     ) -> None:
         """The row of each position scores the token after it. After a preemption, some are known."""
         for row, position in enumerate(positions, first_row):
-            if len(scores) == position + 1 < self._prompt_length:
+            if len(scores) == position + 1 < self.prompt_length:
                 scores.append(self._score(logits, row, self.tokens[position + 1]))
-        if positions.stop >= self._prompt_length:
+        if positions.stop >= self.prompt_length:
             self._begin_reply()
 
     def _confirm_drafts(self, segment: Segment) -> None:

@@ -1,8 +1,9 @@
 """What the engine needs from whatever runs the model."""
 
 from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from lastword.core.errors import ModelError
@@ -32,6 +33,12 @@ class Segment(NamedTuple):
     sequence_id: int = 0
     """Names whatever a runner keeps for the sequence outside the blocks, until `Runner.release`."""
     variant: Variant = Variant()
+    window: "array[int]" = array("i")
+    """`Capacity.window_blocks` blocks for each KV block. Those behind the window are never read."""
+    state: "array[int]" = array("i")
+    """The blocks of the recurrent state."""
+    drafts: int = 0
+    """How many of the last tokens may be taken back: the next segment may start at any of them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,10 +99,18 @@ class Capacity:
     block_size: int
     block_count: int
     block_bytes: int = 0
+    window: int = 0
+    """The most positions that a sliding layer sees."""
+    window_blocks: int = 0
+    """Blocks that the sliding layers need for each `block_size` positions within the window."""
+    state_blocks: int = 0
+    """Blocks that the recurrent layers need for each sequence."""
     warm_blocks: int = 0
     """How many of the first blocks already have their memory."""
     max_rows: int
     """The most tokens in one step."""
+    max_drafts: int = 256
+    """The most draft tokens in one segment."""
     prefill_chunk: int = 96
     """The most prompt tokens in a step in which other sequences decode. It bounds their wait."""
     attention_parity: int | None = None
@@ -111,11 +126,29 @@ class Capacity:
         """How many of a step's rows a prompt token counts as, so that steps stay short at depth."""
         return 1 + position // self.attention_parity if self.attention_parity else 1
 
+    def blocks_for(self, length: int) -> int:
+        """The most that a sequence holds on its way to this length."""
+        blocks = -(-length // self.block_size)
+        in_window = min(blocks, -(-(self.window + self.max_rows) // self.block_size) + 1)
+        return blocks + in_window * self.window_blocks + self.state_blocks
+
+    def cached_blocks(self, tokens: int) -> int:
+        """Those of a prefix cache for this many tokens."""
+        snapshots = -(-tokens // _TOKENS_PER_SNAPSHOT)
+        return tokens // self.block_size * (1 + self.window_blocks) + snapshots * self.state_blocks
+
+    def within_blocks(self) -> "Capacity":
+        """The same, with a context that one sequence has the blocks for."""
+        blocks_within(self.block_count * self.block_bytes, self.blocks_for(1) * self.block_bytes)
+        longest = bisect_right(range(1, self.context + 1), self.block_count, key=self.blocks_for)
+        return replace(self, context=longest)
+
     def variant_for(self, length: int) -> Variant:
         return Variant(long_rope=self.long_rope_after is not None and length > self.long_rope_after)
 
 
 CPU_ATTENTION_PARITY = 4096
+_TOKENS_PER_SNAPSHOT = 1024
 
 
 def blocks_within(budget: int, block_bytes: int) -> int:
@@ -131,11 +164,15 @@ class Runner(Protocol):
     def forward(self, segments: Sequence[Segment]) -> Logits:
         """Run one step. Each layer writes every segment's KV before any segment reads it.
 
-        A `ModelError` means that no later step can succeed.
+        A `ModelError` means that no later step can succeed. After any other error, the segments'
+        state blocks are as they were.
         """
 
     def release(self, sequence_id: int) -> None:
         """A sequence has ended or been preempted. If it comes back, it starts at a cached prefix."""
+
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Copy state blocks."""
 
     def discard(self, blocks: Sequence[int]) -> None:
         """Give the memory of unused blocks back to the system, until they are next written."""

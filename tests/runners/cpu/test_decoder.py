@@ -18,9 +18,12 @@ pytestmark = pytest.mark.usefixtures("own_cache")
 def test_each_family_matches_transformers(tmp_path, family):
     model_type, config = FAMILIES[family]
     source = tiny.save_tiny(tmp_path, model_type, **config)
-    for tokens in (tiny.TOKENS[:60], tiny.TOKENS):  # Within the original context, and past it.
-        actual = tiny.our_logits(source, tokens)
-        assert tiny.relative_error(tiny.expected_logits(source, tokens), actual) < 0.06
+    # Under LongRoPE, the same tokens differ within the original context and past it.
+    for tokens in (tiny.TOKENS[:60], tiny.TOKENS) if config is PHI else [tiny.TOKENS]:
+        expected, actual = tiny.expected_logits(source, tokens), tiny.our_logits(source, tokens)
+        rounded = tiny.rounded_logits(source, tokens)
+        for error in (tiny.typical_error, tiny.relative_error):
+            assert error(expected, actual) < 1.5 * error(expected, rounded)
     assert actual.equal(tiny.our_logits(source, tokens, chunk=1))
 
 
@@ -93,8 +96,10 @@ def test_each_instruction_set_is_right_and_blind_to_chunking_and_threads(tmp_pat
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
-        ({"model_type": "granitemoehybrid", **DENSE, "num_local_experts": 8}, "num_local_experts"),
-        ({"model_type": "granitemoehybrid", **DENSE, "layer_types": ["mamba"]}, "mamba"),
+        ({"model_type": "granitemoe", "num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ({"model_type": "granitemoehybrid", **DENSE, "time_step_limit": [0, 1]}, "time_step_limit"),
+        ({"model_type": "granitemoehybrid", **DENSE, "layer_types": ["conv"]}, "conv"),
+        ({"model_type": "nemotron_h"}, "hybrid_override_pattern"),
     ],
 )
 def test_what_would_run_wrongly_is_refused_by_name(change, named):

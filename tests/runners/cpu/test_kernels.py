@@ -78,13 +78,16 @@ def test_the_forward_pass_is_the_arithmetic_that_it_claims(tmp_path, monkeypatch
 
 def test_each_instruction_set_compiles_to_its_instructions_and_needs_no_runtime():
     script = """
-from lastword.runners.cpu.kernels.build import INSTRUCTION_SETS, optimized
+from lastword.runners.cpu.kernels.build import INSTRUCTION_SETS, LIBRARIES, optimized
 for isa in INSTRUCTION_SETS[:-1]:
     module, machine = optimized(isa, f"{isa.machine}-unknown-linux-gnu")
     words = set(machine.emit_assembly(module).replace("%", " ").replace("mm", "mm ").split())
     print(*sorted(words & {"vpdpbusd", "vpdpwssd", "vpmaddubsw", "sdot", "zmm"}))
     outside = {f.name for f in module.functions if f.is_declaration and "llvm." not in f.name}
     assert outside <= {"sched_yield", "sqrt"}, outside
+for library in LIBRARIES:
+    module, _ = optimized(INSTRUCTION_SETS[-1], "x86_64-unknown-linux-gnu", library)
+    assert not [f.name for f in module.functions if f.is_declaration and "numba" in f.name]
 """
     environment = os.environ | {"NUMBA_OPT": "0"}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)

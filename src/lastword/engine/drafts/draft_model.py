@@ -54,7 +54,7 @@ class DraftModel:
         """Token ids below `vocabulary_size` mean the same to both models."""
         self.runner = runner
         capacity = runner.capacity
-        self._pool = BlockPool.of(capacity, cached_tokens)
+        self._pool = BlockPool(capacity, cached_tokens, runner.copy)
         self._context = min(capacity.context, capacity.long_rope_after or capacity.context)
         self._vocabulary_size = vocabulary_size
         self._followers: dict[int, _Follower] = {}
@@ -183,8 +183,8 @@ class DraftModel:
     def _segment(self, follower: _Follower, most: int) -> Segment | None:
         size = self._vocabulary_size
         tokens = [token if token < size else 0 for token in follower.uncomputed(most)]
-        if not self._pool.grow(follower.table, follower.computed + len(tokens)):
+        kept = min(follower.computed, follower.known - 1)  # Its window may go back to here.
+        if not self._pool.grow(follower.table, follower.computed + len(tokens), kept):
             return None
         wanted = 1 if len(tokens) == follower.behind else 0
-        blocks, sequence_id = follower.table.blocks, follower.sequence.id
-        return Segment(tokens, follower.computed, blocks, wanted, sequence_id)
+        return follower.table.segment(tokens, follower.computed, wanted, follower.sequence.id)

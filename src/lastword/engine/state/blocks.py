@@ -1,33 +1,32 @@
-"""Which KV block belongs to which sequence, and the prefix cache. There are no tensors here.
+"""Which blocks belong to which sequence, and the prefix cache. There are no tensors here.
 
-Every block is in exactly one of four places:
+A sequence holds up to three kinds of block, as its runner's `Capacity` says:
 
-- *in use* by one or more sequences, with a count in `_users`;
-- *idle*: nobody uses it, but it still holds a published prefix, and can be adopted or evicted;
-- *free*: it was used, and holds nothing;
-- *untouched*: never used, or trimmed since, so it has no memory from the system.
+- KV blocks, for all its positions. A full one is published under its own tokens and the prefix
+  before it. Only full blocks are ever shared, so a shared block is never written to.
+- Window blocks, for the sliding layers. They are published with the KV block of their positions, and
+  let go once they are behind the window.
+- State blocks, for the recurrent layers. They change with every token, so what is published is a
+  *snapshot*: a copy, made after the step that reached a block's edge. Adopting one copies it again.
 
-A full block is published under its own tokens and the prefix before it. Only full blocks are ever
-shared, so a shared block is never written to.
+The three are evicted separately. A sequence can resume at any edge for which the cache has all the
+KV blocks before it, the window blocks that it can see, and a snapshot.
 """
 
 from array import array
-from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import count
-from typing import NamedTuple, TypeAlias
 
-from lastword.runners.interface import Capacity, Variant
+from lastword.engine.state.allocator import Allocator
+from lastword.runners.interface import Capacity, Segment, Variant
 
-PrefixKey: TypeAlias = tuple[Hashable, tuple[int, ...]]
-"""What came before a block, and its tokens."""
+_WINDOW, _STATE = "window", "state"
+"""With the serial of a prefix, these are the keys of its last window blocks and of its snapshot."""
 
 
-class _Prefix(NamedTuple):
-    block: int
-    serial: int
-    """Names this prefix. Unlike a block's number, it is never used again."""
+def _no_blocks() -> "array[int]":
+    return array("i")
 
 
 @dataclass
@@ -36,163 +35,187 @@ class BlockTable:
 
     caller: str
     variant: Variant = field(default_factory=Variant)
-    blocks: "array[int]" = field(default_factory=lambda: array("i"))
-    published: int = 0
-    """How many leading blocks are full and known to the prefix cache."""
-    last_serial: int | None = None
-    """That of the prefix which ends with the last published block."""
+    blocks: "array[int]" = field(default_factory=_no_blocks)
+    window: "array[int]" = field(default_factory=_no_blocks)
+    passed: int = 0
+    """How many leading entries of `window` are no longer held."""
+    state: "array[int]" = field(default_factory=_no_blocks)
+    serials: list[int] = field(default_factory=list)
+    """For each leading block that is full and published, that of the prefix which it ends."""
+    branch: int = 0
+    """Where its tokens were last seen to part from a cached prefix."""
+    snapshots: list[Hashable] = field(default_factory=list)
+    """Those that it has adopted or made, apart from `latest`."""
+    latest: Hashable = None
+    """A snapshot that its next one replaces."""
+
+    @property
+    def held(self) -> "array[int]":
+        return self.blocks + self.window[self.passed :] + self.state
+
+    def segment(
+        self, tokens: Sequence[int], start: int, wanted: int, sequence_id: int, drafts: int = 0
+    ) -> Segment:
+        blocks, variant = self.blocks, self.variant
+        return Segment(
+            tokens, start, blocks, wanted, sequence_id, variant, self.window, self.state, drafts
+        )
 
 
-class BlockPool:
+class BlockPool(Allocator):
     def __init__(
-        self, total: int, size: int, keep: int, *, sharing: bool = True, warm: int = 0
+        self,
+        capacity: Capacity,
+        cached_tokens: int,
+        copy: Callable[[Sequence[int], Sequence[int]], None],
     ) -> None:
-        """While more than `keep` blocks are idle, a new block is taken from the oldest of them.
+        """The cache of past prompts grows to `cached_tokens`. `copy` is `Runner.copy`."""
+        total = capacity.block_count
+        keep = total if capacity.reserved else capacity.cached_blocks(cached_tokens)
+        super().__init__(total, keep, min(total, capacity.warm_blocks))
+        self.size = capacity.block_size
+        self._capacity = capacity
+        self._copy = copy
 
-        The first `warm` blocks already have their memory.
-        """
-        self.total = total
-        self.limit = total
-        """How many may be in use. A sequence that is alone may go past it, so none is ever stuck."""
-        self.held: Counter[str] = Counter()
-        """How many are in use by each caller. No block is shared between two."""
-        self.size = size
-        self._keep = keep
-        self._sharing = sharing
-        self._touched = warm
-        self._free = list(reversed(range(warm)))
-        self._trimmed: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()
-        self._users: dict[int, int] = {}
-        self._prefixes: dict[PrefixKey, _Prefix] = {}
-        self._keys: dict[int, PrefixKey] = {}
-        self._serials = count()
-
-    @classmethod
-    def of(cls, capacity: Capacity, cached_tokens: int) -> "BlockPool":
-        """For a runner's blocks. Its cache of past prompts grows to `cached_tokens`."""
-        total, size = capacity.block_count, capacity.block_size
-        keep = total if capacity.reserved else cached_tokens // size
-        return cls(total, size, keep, sharing=capacity.paged, warm=min(total, capacity.warm_blocks))
-
-    @property
-    def in_use(self) -> int:
-        return len(self._users)
-
-    @property
-    def available(self) -> int:
-        return self.limit - len(self._users)
-
-    @property
-    def resident(self) -> int:
-        return self._touched - len(self._trimmed)
-
-    def counts(self) -> dict[str, int]:
-        used, cached = self.in_use, len(self._idle)
-        return {"used": used, "cached": cached, "free": self.total - used - cached}
-
-    def needed(self, table: BlockTable, length: int) -> int:
-        return -(-length // self.size) - len(table.blocks)
+    def needed(self, table: BlockTable, length: int, computed: int = 0) -> int:
+        return sum(self._lacking(table, length, computed))
 
     def freed_by(self, tables: Iterable[BlockTable]) -> int:
         """How many blocks these tables use, and no others do."""
-        uses = Counter(block for table in tables for block in table.blocks)
+        uses = Counter(block for table in tables for block in table.held)
         return sum(self._users[block] == count for block, count in uses.items())
 
-    def grow(self, table: BlockTable, length: int) -> bool:
-        """Give a table room for `length` tokens, or return False and change nothing."""
-        needed = self.needed(table, length)
-        if needed <= 0:
-            return True
-        is_alone = self.in_use == len(table.blocks)
-        if needed > (self.total if is_alone else self.limit) - self.in_use:
-            return False
-        for _ in range(needed):
-            table.blocks.append(self._use(self._take(), table))
+    def grow(self, table: BlockTable, length: int, computed: int = 0) -> bool:
+        """Give a table room for `length` tokens, or return False and give it nothing.
+
+        Its window moves up to `computed`, and gets room for as far as one step can go from there.
+        """
+        behind = self._window_start(computed) * self._capacity.window_blocks
+        if behind > table.passed:
+            self._drop(table.window[table.passed : behind], table.caller)
+            table.passed = behind
+        lacking = self._lacking(table, length, computed)
+        if any(lacking):
+            is_alone = self.in_use == len(table.held)
+            if sum(lacking) > (self.total if is_alone else self.limit) - self.in_use:
+                return False
+            for held, count in zip((table.blocks, table.window, table.state), lacking, strict=True):
+                held.extend(self._take(count, table.caller))
+        if table.state and table.state[0] in self._keys:
+            self._own_state(table)
         return True
 
-    def trim(self, keep: int) -> list[int]:
-        """Unused blocks whose memory is to be given back, so that at most `keep` have any."""
-        count = min(self.resident - keep, self.resident - self.in_use)
-        self._free.sort()  # Neighbours go together, which frees whole pages.
-        blocks = [self._free.pop() if self._free else self._evict() for _ in range(count)]
-        self._trimmed += blocks
-        return blocks
-
     def release(self, table: BlockTable) -> None:
-        # Last block first, so that a prefix is evicted later than what follows it.
-        for block in reversed(table.blocks):
-            self._drop(block, table)
-        table.blocks, table.published, table.last_serial = array("i"), 0, None
+        # What depends on a prefix goes first, so that it is evicted first.
+        self._drop(table.state, table.caller)
+        for key in (*table.snapshots, table.latest):
+            self._refresh(key)
+        self._drop(table.window[table.passed :], table.caller)
+        self._drop(reversed(table.blocks), table.caller)
+        table.blocks, table.window, table.state = _no_blocks(), _no_blocks(), _no_blocks()
+        table.passed, table.branch, table.latest = 0, 0, None
+        table.serials, table.snapshots = [], []
 
     def adopt(self, table: BlockTable, tokens: Sequence[int]) -> int:
-        """Share the cached blocks that come next. Returns the position where they end, or 0.
+        """Share what comes next in the cache. Returns the position to resume at, or 0.
 
-        The last token is never covered, since it has to be run to give logits.
+        The last token is never covered, since it has to be run to give logits. After this, the table
+        must `grow` before it is used.
         """
-        end = 0
-        while (table.published + 1) * self.size < len(tokens):
-            prefix = self._prefixes.get(self._next_key(table, tokens))
-            if prefix is None:
+        own = len(table.serials)
+        found: list[int] = []
+        while (len(table.serials) + 1) * self.size < len(tokens):
+            if not (entry := self._entries.get(self._next_key(table, tokens))):
                 break
-            self._idle.pop(prefix.block, None)
-            self._use(prefix.block, table)
-            if table.published < len(table.blocks):
-                self._drop(table.blocks[table.published], table)
-                table.blocks[table.published] = prefix.block
-            else:
-                table.blocks.append(prefix.block)
-            table.published, table.last_serial = table.published + 1, prefix.serial
-            end = table.published * self.size
-        return end
+            table.serials.append(entry.serial)
+            found += entry.blocks
+        if not found:
+            return 0
+        end = self._last_resumable(table.serials, own)
+        if len(table.serials) > end + 2:  # Any nearer, and a snapshot would save little.
+            table.branch = len(table.serials) * self.size
+        del table.serials[end:]
+        if end == own:
+            return 0
+        replaced = table.blocks[own:end] + table.window[table.passed :] + table.state
+        table.blocks[own:end] = array("i", self._use(found[: end - own], table.caller))
+        if self._capacity.window_blocks:
+            start = self._window_start(end * self.size)
+            table.passed = start * self._capacity.window_blocks
+            table.window = array("i", [0]) * table.passed
+            for serial in table.serials[start:]:
+                table.window.extend(self._use(self._entries[_WINDOW, serial].blocks, table.caller))
+        if self._capacity.state_blocks:
+            table.snapshots.append(key := (_STATE, table.serials[-1]))
+            table.state = array("i", self._use(self._entries[key].blocks, table.caller))
+        self._drop(replaced, table.caller)
+        return end * self.size
 
     def publish(self, table: BlockTable, tokens: Sequence[int], length: int) -> None:
         """Offer the full blocks within the first `length` tokens to other sequences."""
-        while self._sharing and (table.published + 1) * self.size <= length:
-            key, block = self._next_key(table, tokens), table.blocks[table.published]
-            if key not in self._prefixes:
-                self._prefixes[key], self._keys[block] = _Prefix(block, next(self._serials)), key
-            table.published, table.last_serial = table.published + 1, self._prefixes[key].serial
+        each = self._capacity.window_blocks
+        while self._capacity.paged and (len(table.serials) + 1) * self.size <= length:
+            index = len(table.serials)
+            serial = self._offer(self._next_key(table, tokens), [table.blocks[index]])
+            table.serials.append(serial)
+            if each and index * each >= table.passed:
+                self._offer((_WINDOW, serial), table.window[index * each : (index + 1) * each])
 
-    def forget(self) -> None:
-        """Trust no cached prefix, as after a step that failed halfway."""
-        self._free += self._idle
-        for index in (self._idle, self._prefixes, self._keys):
-            index.clear()
+    def snapshot(self, table: BlockTable, position: int, *, lasting: bool) -> None:
+        """If there is room, copy a state that can resume at the edge of a published block."""
+        key = _STATE, table.serials[position // self.size - 1]
+        if self._is_idle(table.latest):
+            self._remove(table.latest)
+        table.latest = None
+        if key in self._entries or self.available < len(table.state):
+            return
+        blocks = self._take(len(table.state), table.caller)
+        self._copy(table.state, blocks)
+        self._offer(key, blocks)
+        self._drop(blocks, table.caller)
+        if lasting:
+            table.snapshots.append(key)
+        else:
+            table.latest = key
 
-    def _next_key(self, table: BlockTable, tokens: Sequence[int]) -> PrefixKey:
-        start = table.published * self.size
-        before = table.last_serial if table.published else (table.caller, table.variant)
-        return before, tuple(tokens[start : start + self.size])
+    def _lacking(self, table: BlockTable, length: int, computed: int) -> tuple[int, int, int]:
+        """How many more KV blocks, window blocks and state blocks a table needs."""
+        capacity = self._capacity
+        reach = -(-min(length, computed + capacity.max_rows) // self.size)
+        return (
+            max(0, -(-length // self.size) - len(table.blocks)),
+            max(0, reach * capacity.window_blocks - len(table.window)),
+            capacity.state_blocks - len(table.state),
+        )
 
-    def _take(self) -> int:
-        if len(self._idle) <= self._keep:
-            if self._free:
-                return self._free.pop()
-            if self._trimmed:
-                return self._trimmed.pop()
-            if self._touched < self.total:
-                self._touched += 1
-                return self._touched - 1
-        return self._evict()
+    def _window_start(self, position: int) -> int:
+        """The first block that the sliding layers see from a position."""
+        return max(0, position + 1 - self._capacity.window) // self.size
 
-    def _evict(self) -> int:
-        block, _ = self._idle.popitem(last=False)
-        del self._prefixes[self._keys.pop(block)]
-        return block
-
-    def _use(self, block: int, table: BlockTable) -> int:
-        if block not in self._users:
-            self.held[table.caller] += 1
-        self._users[block] = self._users.get(block, 0) + 1
-        return block
-
-    def _drop(self, block: int, table: BlockTable) -> None:
-        self._users[block] -= 1
-        if not self._users[block]:
-            del self._users[block]
-            self.held[table.caller] -= 1
-            if block in self._keys:
-                self._idle[block] = None
+    def _last_resumable(self, serials: list[int], own: int) -> int:
+        """The most blocks of a cached prefix after which a sequence can resume; or else `own`."""
+        capacity, end = self._capacity, len(serials)
+        while end > own:
+            seen = range(self._window_start(end * self.size), end) if capacity.window_blocks else ()
+            if capacity.state_blocks and not self._is_idle((_STATE, serials[end - 1])):
+                end -= 1
+            elif gaps := [i for i in seen if (_WINDOW, serials[i]) not in self._entries]:
+                end = gaps[0]
             else:
-                self._free.append(block)
+                return end
+        return own
+
+    def _own_state(self, table: BlockTable) -> None:
+        """Copy an adopted snapshot. If there is no room for that, take it out of the cache."""
+        snapshot = table.state
+        if self.available < len(snapshot):
+            self._remove(self._keys[snapshot[0]])
+            return
+        table.state = array("i", self._take(len(snapshot), table.caller))
+        self._copy(snapshot, table.state)
+        self._drop(snapshot, table.caller)
+
+    def _next_key(self, table: BlockTable, tokens: Sequence[int]) -> Hashable:
+        start = len(table.serials) * self.size
+        before = table.serials[-1] if table.serials else (table.caller, table.variant)
+        return before, tuple(tokens[start : start + self.size])

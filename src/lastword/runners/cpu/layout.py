@@ -11,10 +11,7 @@ uses the same products. A block of keys is a panel whose columns are positions, 
 is one panel group for each 32 dimensions.
 """
 
-from enum import IntEnum
 from typing import NamedTuple
-
-import numpy as np
 
 LANES = 16
 """Floats in a kernel's vector."""
@@ -26,6 +23,17 @@ BLOCK = 32
 """Positions in a KV block."""
 LINE = 64
 """Bytes in a cache line."""
+MAX_ROWS = 256
+"""Tokens in the largest step."""
+CHANNELS = 256
+"""Channels in one task of a convolution."""
+MAX_DRAFTS = 8
+"""Tokens that a recurrent state can take back."""
+
+
+def padded(size: int) -> int:
+    """Rounded up to a whole number of groups."""
+    return -(-size // GROUP) * GROUP
 
 
 class Encoding(NamedTuple):
@@ -72,6 +80,22 @@ QUERIES = 24
 """Queries that one attention task takes through the keys together."""
 SPAN = 8 * BLOCK
 """Positions in one round of the running softmax."""
+SPAN_BLOCKS = SPAN // BLOCK
+SCORE_ROW = SPAN + 2 * LANES
+"""Floats for each query: a span's scores, then each block's scale and its inverse."""
+TALLY = 2 * LANES
+"""Floats after a query's running output: a vector of its best score, and one of its summed weights."""
+
+# Where attention's parts are in a thread's scratch memory, in bytes. The scores come first.
+WEIGHTS_AT = QUERIES * SCORE_ROW * 4
+SCALES_AT = WEIGHTS_AT + QUERIES * SPAN_BLOCKS * WEIGHTS.row_group
+PEAKS_AT = SCALES_AT + SPAN * 4
+VALUES_AT = PEAKS_AT + SPAN_BLOCKS * LANES * 4
+PANELS_AT = VALUES_AT + SPAN_BLOCKS * 8
+OUTPUTS_AT = PANELS_AT + SPAN_BLOCKS * 8
+
+EXPAND_SCRATCH = MAX_ROWS * 2 * COLUMNS * 4
+"""Bytes for a gate panel's and an up panel's products."""
 
 
 def head_bytes(head_size: int) -> int:
@@ -79,55 +103,18 @@ def head_bytes(head_size: int) -> int:
     return head_size // GROUP * (KEYS.panel_group + VALUES.panel_group) + BLOCK * 4
 
 
-def scratch_bytes(head_size: int, rows: int) -> int:
-    """What one thread needs for attention, or for a gated product of `rows` rows."""
-    attention = (QUERIES + 1) * 4 * (2 * SPAN + 2 * head_size + 2 * LANES)
-    return max(attention, rows * 2 * COLUMNS * 4)
+def attention_scratch(head_size: int) -> int:
+    return OUTPUTS_AT + QUERIES * (head_size + TALLY) * 4
 
 
-class Opcode(IntEnum):
-    NORM = 0
-    """Float rows to RMS-normalised int8 rows."""
-    PROJECT = 1
-    """Int8 rows times a matrix, to float rows."""
-    ADD = 2
-    """The same, added to the target."""
-    GATE = 3
-    """Int8 rows times alternating gate and up panels, to int8 rows of activation(gate) * up."""
-    ROTATE = 4
-    """Float Q, K and V rows to int16 queries and cache entries, with RoPE."""
-    ATTEND = 5
-    """Queries and the cache to int8 rows."""
-    ADD_NORM = 6
-    """Float rows, RMS-normalised and added to the target."""
+def convolution_bytes(taps: int) -> int:
+    """One task's state: a ring of the latest inputs, by position."""
+    return (taps + MAX_DRAFTS) * CHANNELS * 4
 
 
-def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
-    fields = [(name, "i8") for name in integers.split()] + [(name, "f4") for name in floats.split()]
-    return np.dtype(fields, align=True)
+def scan_bytes(key_size: int, value_size: int) -> int:
+    """One head's state: a line with its position, its matrix, and a log of its drafts' updates.
 
-
-OPERATION = _record(
-    "opcode source target weights bits inputs outputs stride gelu angles biases cache window"
-    " wanted_only"
-)
-"""One stage of the forward pass. `weights` is a matrix, or gains; for `ROTATE`, Q's and then K's.
-
-`wanted_only` limits it to the rows whose logits are wanted, which come first in a batch.
-"""
-
-PLAN = _record(
-    "operations operation_count threads cursors unfinished scratch scratch_bytes"
-    " hidden_size heads kv_heads head_size unpadded_head_size head_bytes block_bytes row_capacity"
-    " positions tables bundles epoch_at",
-    "epsilon query_scale",
-)
-"""What stays the same from step to step.
-
-A row has an entry in `positions`, and the address of its int32 block table in `tables`.
-A *bundle* is up to `QUERIES` neighbouring queries of one sequence, which one attention task takes.
-`bundles` holds a (first query, count) pair for each, and every KV head uses the same list.
-"""
-
-EPOCH, ROWS, WANTED_ROWS, BUNDLES, WANTED_BUNDLES = range(5)
-"""The words at `epoch_at`, which describe the current step."""
+    That is also enough scratch memory for its task.
+    """
+    return LINE + (key_size * value_size + MAX_DRAFTS * (key_size + value_size + LANES)) * 4

@@ -15,7 +15,7 @@ The sources of one matrix have maps of the same length, and at most one of them 
 A row or column that none supplies is zero, so it adds nothing to a product.
 
 Describing a tensor reads no weights. They are read when its `chunks` is called, so the file's size
-and layout are known without packing it. `recipe` says which tensors a model has.
+and layout are known without packing it. `layers` says which tensors a model has.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -25,8 +25,7 @@ import numpy as np
 
 from lastword.checkpoints.checkpoint import Array, Checkpoint, Groups, QuantizedTensor, Tensor
 from lastword.runners.cpu import quantization
-from lastword.runners.cpu.architecture import padded
-from lastword.runners.cpu.layout import COLUMNS, GROUP, MATRICES
+from lastword.runners.cpu.layout import COLUMNS, GROUP, MATRICES, padded
 
 PADDING = -1
 _CHUNK_ROWS = 8 * COLUMNS
@@ -77,7 +76,7 @@ def concatenated(sources: Sequence[Source]) -> list[Source]:
     return placed
 
 
-def _gather(values: Array, indices: Array) -> Array:
+def gather(values: Array, indices: Array) -> Array:
     """Apply an index map to the last axis."""
     return np.where(indices == PADDING, 0, values[..., indices].astype(np.float32))
 
@@ -114,7 +113,7 @@ class Packer:
         def chunks() -> Iterator[Array]:
             for source in sources:
                 tensor = self._checkpoint.tensor(source.name, (source.height,))
-                values = _gather(tensor.values(slice(None)).reshape(-1), source.rows)
+                values = gather(tensor.values(slice(None)).reshape(-1), source.rows)
                 yield (values + offset) * np.float32(scale)
 
         length = sum(len(source.rows) for source in sources)
@@ -179,5 +178,5 @@ class _Matrix(NamedTuple):
             return Groups(codes, scales * self.scale, minimums * self.scale)
         values = tensor.values(rows).astype(np.float32) * np.float32(self.scale)
         if not unpadded:
-            values = _gather(values, self.columns)
+            values = gather(values, self.columns)
         return quantization.quantize(values, self.bits)

@@ -1,122 +1,274 @@
-"""The one decoder: an architecture, written out as the operations that the kernels run."""
+"""A model's forward pass, written out as the operations that the kernels run.
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+Each layer calls the methods here in the order of its arithmetic. A call that names a checkpoint's
+tensor adds it to the packed file, so a step reads that file from start to end. Nothing is read or
+allocated meanwhile: every pointer is into a `Region`, which `Weights` or `Executable` fills later.
+"""
 
-from lastword.runners.cpu.architecture import Architecture, padded
-from lastword.runners.cpu.layout import GROUP, KEYS, WEIGHTS, Opcode
-from lastword.runners.cpu.rope import Rope
-from lastword.runners.cpu.weights import Weights
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple, TypeVar
 
-Operation = dict[str, int]
-"""Fields of `layout.OPERATION`. The rest are zero."""
+import numpy as np
+
+from lastword.checkpoints.checkpoint import Array, Checkpoint
+from lastword.checkpoints.experts import ExpertCheckpoint
+from lastword.runners.cpu import layout
+from lastword.runners.cpu.batch import Batch
+from lastword.runners.cpu.cache import CacheLayout
+from lastword.runners.cpu.layout import COLUMNS, GROUP, MAX_ROWS, padded
+from lastword.runners.cpu.operations import (
+    NO_FLOATS,
+    AddNormalized,
+    KvCache,
+    Matrix,
+    Norm,
+    Normalize,
+    Project,
+    States,
+)
+from lastword.runners.cpu.packing import (
+    PackedTensor,
+    Packer,
+    Source,
+    concatenated,
+    gather,
+    padded_range,
+)
+from lastword.runners.cpu.pointers import (
+    ByteGroups,
+    BytePointer,
+    FloatPointer,
+    Int64Pointer,
+    Pointer,
+    Region,
+)
+
+AnyPointer = TypeVar("AnyPointer", bound=Pointer)
+_NO_LIMIT = 1 << 20
 
 
-class Buffers(NamedTuple):
-    """The addresses that the runner itself reads or writes."""
+class Stream(NamedTuple):
+    """The residual stream, and how the model's norms work."""
 
-    hidden: int
-    logits: int
-    angles: Mapping[Rope, int]
-    caches: list[int]
-    """Where each layer's share of the first KV block starts."""
+    size: int
+    epsilon: float
+    gain_offset: float = 0.0
+    """Added to each norm's stored gains."""
+
+
+class Rows(NamedTuple):
+    """Quantised rows, as a product reads them. `columns` is the index map of what they hold."""
+
+    groups: ByteGroups
+    columns: Array
+
+
+class Output(NamedTuple):
+    """Where a layer's result goes. It is multiplied by `scale`, which is folded into the weights."""
+
+    target: FloatPointer
+    add: bool
+    scale: float = 1.0
+
+
+class Tasks(NamedTuple):
+    """How an operation is cut up: see `operations.Stage`. By default, its units are rows."""
+
+    per_unit: int = 1
+    limit: int = _NO_LIMIT
+    units: Int64Pointer | None = None
+    weights: BytePointer = BytePointer()
+
+
+class Scheduled(NamedTuple):
+    operation: tuple[Any, ...]
+    rows: Int64Pointer
+    tasks: Tasks
+
+
+class Lookup(NamedTuple):
+    """Before a step, each token's row of a table is put in `target`, times `scale`."""
+
+    name: str
+    height: int
+    columns: Array
+    scale: float
+    target: Region
 
 
 class Program:
     def __init__(
-        self, model: Architecture, weights: Weights, buffers: Buffers, reserve: Callable[[int], int]
+        self, checkpoint: Checkpoint, bits: int, stream: Stream, cache: CacheLayout
     ) -> None:
-        """`reserve` gives the address of a buffer with this many bytes for each row."""
-        self._model, self._weights, self._buffers = model, weights, buffers
-        self._width, self._mlp = padded(model.hidden_size), padded(model.mlp_size)
-        self._attention = model.heads * padded(model.head_size)
-        self._qkv = self._attention + 2 * model.kv_heads * padded(model.head_size)
-        # Every layer reuses these four buffers. `_mixed` takes the output of attention or the gate.
-        self._projected = reserve(max(self._qkv, self._width) * 4)
-        self._queries = reserve(self._attention // GROUP * KEYS.row_group)
-        self._normed = reserve(self._width // GROUP * WEIGHTS.row_group)
-        self._mixed = reserve(max(self._attention, self._mlp) // GROUP * WEIGHTS.row_group)
+        self.checkpoint = checkpoint
+        self.bits = bits
+        self.packer = Packer(checkpoint, bits)
+        self.stream = stream
+        self.cache = cache
+        self.batch = Batch()
+        self.blocks = Region()
+        self.operations: list[Scheduled] = []
+        self.tensors: list[tuple[Region, PackedTensor]] = []
+        self.lookups: list[Lookup] = []
+        self.buffers: dict[str, Region] = {}
+        self.scratch_bytes = layout.EXPAND_SCRATCH
+        self.wanted_only = False
+        """From here on, operations take only the rows whose logits are wanted."""
+        self.width = padded(stream.size)
+        self.columns = padded_range(stream.size)
+        self.hidden = self.buffer("hidden", FloatPointer, self.width)
 
-    def operations(self) -> Iterator[Operation]:
-        last = len(self._model.layers) - 1
-        for layer in range(last + 1):
-            yield from self._keys_and_values(layer)
-            # Once the last layer has its keys and values, a row matters only for its own logits.
-            for operation in self._attention_and_mlp(layer):
-                yield operation | {"wanted_only": layer == last}
-        yield self._norm("norm") | {"wanted_only": True}
-        logits = self._buffers.logits
-        head = self._product(Opcode.PROJECT, "head", self._normed, self._width, logits)
-        yield head | {"wanted_only": True}
+    def buffer(self, name: str, kind: type[AnyPointer], items: int) -> AnyPointer:
+        """Memory with `items` for each row. All the layers that ask for one name share it."""
+        region = self.buffers.setdefault(name, Region())
+        region.size = max(region.size, MAX_ROWS * items * kind.stride)
+        return kind(region)
 
-    def _keys_and_values(self, layer: int) -> Iterator[Operation]:
-        address, rope = self._weights.address, self._model.layers[layer].rope
-        yield self._norm(f"{layer}.attention_norm")
-        target = self._projected
-        # Q, K and V are in one to three matrices, according to their precisions.
-        names = [f"{layer}.qkv{part}" for part in range(3)]
-        for name in [name for name in names if name in address]:
-            product = self._product(Opcode.PROJECT, name, self._normed, self._width, target)
-            yield product | {"stride": self._qkv * 4}
-            target += product["outputs"] * 4
-        yield {
-            "opcode": Opcode.ROTATE,
-            "source": self._projected,
-            "target": self._queries,
-            "inputs": self._qkv,
-            "angles": self._buffers.angles[rope] if rope else 0,
-            "biases": address.get(f"{layer}.biases", 0),
-            "weights": address.get(f"{layer}.head_norms", 0),
-            "cache": self._buffers.caches[layer],
-        }
+    def rows(self, name: str, columns: Array) -> Rows:
+        return Rows(self.buffer(name, ByteGroups, len(columns) // GROUP), columns)
 
-    def _attention_and_mlp(self, layer: int) -> Iterator[Operation]:
-        yield {
-            "opcode": Opcode.ATTEND,
-            "source": self._queries,
-            "target": self._mixed,
-            "cache": self._buffers.caches[layer],
-            "window": self._model.layers[layer].window,
-        }
-        yield from self._add_residual(f"{layer}.out", self._attention)
-        yield self._norm(f"{layer}.mlp_norm")
-        gate = self._product(Opcode.GATE, f"{layer}.gate", self._normed, self._width, self._mixed)
-        yield gate | {"outputs": self._mlp, "gelu": self._model.family.gelu}
-        yield from self._add_residual(f"{layer}.down", self._mlp)
+    def look_up(self, buffer: str, table: str, height: int, columns: Array, scale: float) -> None:
+        self.buffer(buffer, FloatPointer, len(columns))
+        self.lookups.append(Lookup(table, height, columns, scale, self.buffers[buffer]))
 
-    def _add_residual(self, name: str, inputs: int) -> Iterator[Operation]:
-        """The mixed rows times a matrix, added to the hidden rows."""
-        hidden = self._buffers.hidden
-        if not self._model.family.outer_norms:
-            yield self._product(Opcode.ADD, name, self._mixed, inputs, hidden)
-            return
-        yield self._product(Opcode.PROJECT, name, self._mixed, inputs, self._projected)
-        yield self._norm(f"{name}_norm") | {
-            "opcode": Opcode.ADD_NORM,
-            "source": self._projected,
-            "target": hidden,
-        }
+    def read(self, name: str, *shape: int) -> Array:
+        """A checkpoint's tensor in float32. Call it only while packing, as from `floats`."""
+        values = self.checkpoint.tensor(name, shape).values(slice(None))
+        return values.astype(np.float32).reshape(shape)
 
-    def _norm(self, name: str) -> Operation:
-        return {
-            "opcode": Opcode.NORM,
-            "source": self._buffers.hidden,
-            "target": self._normed,
-            "weights": self._weights.address[name],
-            "inputs": self._width,
-        }
+    def floats(self, name: str, count: int, compute: Callable[[], Array]) -> FloatPointer:
+        """Floats in the packed file, which are computed only when it is built."""
 
-    def _product(
-        self, opcode: Opcode, name: str, source: int, inputs: int, target: int
-    ) -> Operation:
-        matrix = self._weights.tensors[name]
-        return {
-            "opcode": opcode,
-            "source": source,
-            "target": target,
-            "weights": self._weights.address[name],
-            "bits": matrix.bits,
-            "inputs": inputs,
-            "outputs": matrix.outputs,
-            "stride": matrix.outputs * 4,
-        }
+        def chunks() -> Iterator[Array]:
+            yield np.ascontiguousarray(compute(), np.float32)
+
+        return FloatPointer(self._store(PackedTensor(name, count * 4, chunks)))
+
+    def vector(
+        self, name: str, indices: Array, offset: float = 0, scale: float = 1
+    ) -> FloatPointer:
+        """A whole vector of the checkpoint in the order of an index map, as `(x + offset) * scale`."""
+        source = Source(name, int(indices.max()) + 1, indices)
+        return FloatPointer(self._store(self.packer.vector(name, [source], offset, scale)))
+
+    def norm(self, module: str | None, indices: Array, scale: float = 1) -> Norm:
+        """With no module, it has no gains."""
+        gains = NO_FLOATS
+        if module:
+            gains = self.vector(f"{module}.weight", indices, self.stream.gain_offset, scale)
+        return Norm(gains, len(indices), int(indices.max()) + 1, self.stream.epsilon)
+
+    def matrix(
+        self,
+        sources: Sequence[Source],
+        columns: Array,
+        scale: float = 1,
+        *,
+        biased: bool = False,
+        experts: int = 1,
+    ) -> Matrix:
+        """Each expert's sources have its number in place of `{expert}` in their names."""
+        checkpoint = ExpertCheckpoint(self.checkpoint, experts)
+        packer = Packer(checkpoint, self.bits)
+
+        def sources_of(expert: int) -> list[Source]:
+            return [each._replace(name=each.name.format(expert=expert)) for each in sources]
+
+        def packed(expert: int) -> PackedTensor:
+            return packer.matrix(sources[0].name, sources_of(expert), columns, scale)
+
+        def chunks() -> Iterator[Array]:
+            for expert in range(experts):
+                yield from packed(expert).chunks()
+
+        def biases() -> Array:
+            return np.array([_biases(checkpoint, sources_of(e)) * scale for e in range(experts)])
+
+        first = packed(0)
+        panels = self._store(first._replace(nbytes=first.nbytes * experts, chunks=chunks))
+        matrix = Matrix(BytePointer(panels), first.bits, len(columns) // GROUP, first.outputs)
+        if biased:
+            return matrix._replace(biases=self.floats(first.name, experts * first.outputs, biases))
+        return matrix
+
+    def run(self, operation: tuple[Any, ...], tasks: Tasks | None = None, scratch: int = 0) -> None:
+        rows = self.batch.rows + self.wanted_only
+        self.operations.append(Scheduled(operation, rows, tasks or Tasks()))
+        self.scratch_bytes = max(self.scratch_bytes, scratch)
+
+    def normalize(
+        self, source: FloatPointer, module: str | None, columns: Array, buffer: str = "normed"
+    ) -> Rows:
+        """With no module, the rows are only quantised."""
+        rows = self.rows(buffer, columns)
+        self.run(Normalize(source, rows.groups, self.norm(module, columns)))
+        return rows
+
+    def add_normalized(self, source: FloatPointer, module: str, output: Output) -> None:
+        norm = self.norm(module, self.columns, output.scale)
+        self.run(AddNormalized(source, output.target, norm, output.add))
+
+    def project(
+        self, rows: Rows, sources: Sequence[Source], output: Output, *, biased: bool = False
+    ) -> None:
+        """Put the products with several sources side by side. Each matrix has one precision."""
+        target, width = output.target, sum(len(source.rows) for source in sources)
+        for _, alike in groupby(sources, self.packer.bits_for):
+            matrix = self.matrix(
+                concatenated(list(alike)), rows.columns, output.scale, biased=biased
+            )
+            panels = matrix.outputs // COLUMNS
+            tasks = Tasks(panels, panels, weights=matrix.panels)
+            self.run(Project(rows.groups, matrix, target, width, output.add), tasks)
+            target += matrix.outputs
+
+    def project_in(
+        self, rows: Rows, sources: Sequence[Source], *, biased: bool = False
+    ) -> tuple[list[FloatPointer], int]:
+        """A mixer's inputs: where each source's products start, and the width of their rows."""
+        sizes = [len(source.rows) for source in sources]
+        start = self.buffer("projected", FloatPointer, sum(sizes))
+        self.project(rows, sources, Output(start, add=False), biased=biased)
+        return [start + sum(sizes[:index]) for index in range(len(sizes))], sum(sizes)
+
+    def project_out(self, rows: Rows, module: str, output: Output, *, biased: bool = False) -> None:
+        """A layer's last product, which is as wide as the residual stream."""
+        source = Source(f"{module}.weight", self.stream.size, self.columns)
+        self.project(rows, [source], output, biased=biased)
+
+    def kv_cache(self, layer: int, head_bytes: int) -> KvCache:
+        cache, slides = self.cache, layer in self.cache.sliding
+        entry, offset = divmod(cache.places[layer][0], cache.block_bytes)
+        tables = self.batch.window_tables if slides else self.batch.tables
+        entries = cache.window_blocks if slides else 1
+        start = BytePointer(self.blocks, offset)
+        return KvCache(start, cache.block_bytes, head_bytes, tables, entries, entry)
+
+    def states(self, layer: int, pieces: slice) -> States:
+        places = np.array(self.cache.places[layer][pieces], np.int64)
+        blocks, batch = BytePointer(self.blocks), self.batch
+        return States(
+            blocks,
+            self.cache.block_bytes,
+            Int64Pointer.to(places),
+            len(places),
+            batch.runs,
+            batch.order,
+        )
+
+    def state_is_written(self, layer: int) -> None:
+        """Once the last state is written, a row matters only for its own logits."""
+        self.wanted_only |= layer == self.cache.last_layer
+
+    def _store(self, tensor: PackedTensor) -> Region:
+        self.tensors.append((Region(tensor.nbytes), tensor))
+        return self.tensors[-1][0]
+
+
+def _biases(checkpoint: Checkpoint, sources: Sequence[Source]) -> Array:
+    summed = np.zeros(len(sources[0].rows), np.float32)
+    for name, height, rows, _ in sources:
+        stored = checkpoint.tensor(name.removesuffix("weight") + "bias", (height,))
+        summed += gather(stored.values(slice(None)).reshape(-1), rows)
+    return summed

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,26 @@ class Rope:
     amplitude: float = 1.0
     """Multiplies the cosines and sines. Configs call it `attention_factor`."""
     long_rope_after: int | None = None
+    query_growth: float = 0.0
+    """Queries are multiplied by 1 + query_growth * log(1 + position // original_context)."""
+    original_context: int = 1
 
 
-def read_rope(settings: Mapping[str, Any], size: int, context: int) -> Rope:
-    """`size` is the number of rotated dimensions."""
+def read_rope(settings: Mapping[str, Any], head_size: int, context: int) -> Rope | None:
+    """None if no dimension is rotated."""
     kind = settings.get("rope_type") or settings.get("type") or "default"
     given = {key: value for key, value in settings.items() if value is not None}
     try:
+        size = int(head_size * given.get("partial_rotary_factor", 1))
+        if kind == "proportional":
+            # Frequencies are figured on the whole head, and the slower ones are then left out.
+            base = float(given["rope_theta"]) ** -(np.arange(0, head_size, 2) / head_size)
+            base[size // 2 :] = 0
+            return _fixed(base / np.array(given.get("factor", 1), float))
+        if not size:
+            return None
+        if size % 2 or not 0 < size <= head_size:
+            raise ModelError("partial_rotary_factor must leave an even part of head_dim")
         base = float(given["rope_theta"]) ** -(np.arange(0, size, 2) / size)
         original = given.get("original_max_position_embeddings", context)
         # Older configs give LongRoPE other names, such as "su".
@@ -39,7 +52,9 @@ def read_rope(settings: Mapping[str, Any], size: int, context: int) -> Rope:
                 kept = (original * base / (2 * math.pi) - low) / (high - low)
                 return _fixed(_blend(base, given["factor"], kept))
             case "yarn":
-                return _yarn(given, base, original, given.get("factor", context / original))
+                rope = _yarn(given, base, original, given.get("factor", context / original))
+                growth = given.get("llama_4_scaling_beta", 0)
+                return replace(rope, query_growth=float(growth), original_context=original)
             case "longrope":
                 return _long_rope(given, base, original, given.get("factor", context / original))
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:

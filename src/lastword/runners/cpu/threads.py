@@ -25,12 +25,12 @@ class Team:
         for helper in self._helpers:
             helper.start()
 
-    def run(self, rows: int, wanted_rows: int, bundles: int, wanted_bundles: int) -> None:
+    def run(self) -> None:
         """Run one step to its end. The calling thread is thread 0 of the team."""
         for wakeup in self._wakeups:
             if not wakeup.is_set():
                 wakeup.set()
-        self._kernels.lead(self._plan, rows, wanted_rows, bundles, wanted_bundles)
+        self._kernels.lead(self._plan)
 
     def close(self) -> None:
         self._closed = True

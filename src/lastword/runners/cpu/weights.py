@@ -2,21 +2,21 @@
 
 import contextlib
 import mmap
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from lastword.checkpoints.checkpoint import Array, Checkpoint
+from lastword.checkpoints.checkpoint import Array
 from lastword.checkpoints.derived import derived
 from lastword.checkpoints.progress import track
 from lastword.runners import machine
-from lastword.runners.cpu.architecture import Architecture
 from lastword.runners.cpu.layout import LINE
-from lastword.runners.cpu.packing import PackedTensor
-from lastword.runners.cpu.recipe import EMBEDDING, Recipe
+from lastword.runners.cpu.packing import PackedTensor, gather
+from lastword.runners.cpu.program import Program
 
-VERSION = 2
+VERSION = 3
 """Raise this when the packed bytes change."""
 
 _HUGE_PAGE = 2 << 20
@@ -28,30 +28,38 @@ def advise_huge_pages(memory: mmap.mmap) -> None:
 
 
 class Weights:
-    """The packed file holds the recipe's tensors end to end, with no header, and then the embedding.
+    """The packed file holds a program's tensors end to end, with no header, and then its tables."""
 
-    `address[name]` is where a tensor starts in memory.
-    """
-
-    def __init__(self, model: Architecture, checkpoint: Checkpoint, bits: int = 8) -> None:
-        recipe = Recipe(model, checkpoint, bits)
-        tensors = list(recipe.tensors())
-        # Check before describing the embedding, whose type is known only once it is downloaded.
+    def __init__(self, program: Program, model: object) -> None:
+        """Gives each of the program's tensors its memory. The program follows from `model`."""
+        checkpoint, bits = program.checkpoint, program.bits
+        tensors = [tensor for _, tensor in program.tensors]
+        # Check before describing the tables, whose types are known only once they are downloaded.
         advice = "--precision int4 or a smaller model" if bits == 8 else "a smaller model"
-        needed = sum(tensor.nbytes for tensor in tensors)
-        machine.check_room(checkpoint.source, needed, machine.memory(), advice)
-        tensors.append(recipe.embedding())
-
+        self.step_bytes = sum(tensor.nbytes for tensor in tensors)
+        machine.check_room(checkpoint.source, self.step_bytes, machine.memory(), advice)
+        tables = [
+            program.packer.table(each.name, each.name, each.height, int(each.columns.max()) + 1)
+            for each in program.lookups
+        ]
         inputs = (VERSION, model, bits, checkpoint.identity)
-        self.memory = _map(derived("weights", inputs, partial(_write, tensors)))
-        self.tensors = {tensor.name: tensor for tensor in tensors}
-        self.address: dict[str, int] = {}
-        offset = 0
-        for tensor in tensors:
-            self.address[tensor.name] = self.memory.ctypes.data + offset
-            offset += tensor.nbytes
-        table = self.memory[needed:].view(checkpoint.dtype(EMBEDDING))
-        self.embedding: Array = table.reshape(model.vocabulary_size, model.hidden_size)
+        self.memory = rest = _map(derived("weights", inputs, partial(_write, tensors + tables)))
+        for region, tensor in program.tensors:
+            assert tensor.nbytes % LINE == 0
+            region.memory, rest = rest[: tensor.nbytes], rest[tensor.nbytes :]
+        self._tables = []
+        for lookup, table in zip(program.lookups, tables, strict=True):
+            values, rest = rest[: table.nbytes], rest[table.nbytes :]
+            rows = values.view(checkpoint.dtype(lookup.name)).reshape(lookup.height, -1)
+            self._tables.append((lookup, rows))
+
+    def look_up(self, tokens: Sequence[int]) -> None:
+        """Put the tokens' embeddings where the program reads them."""
+        for lookup, table in self._tables:
+            rows, width = table[tokens], len(lookup.columns)
+            target = lookup.target.view(np.float32, len(tokens), width)
+            target[:] = rows if width == rows.shape[1] else gather(rows, lookup.columns)
+            target *= lookup.scale
 
 
 def _map(path: Path) -> Array:
@@ -62,8 +70,6 @@ def _map(path: Path) -> Array:
 
 
 def _write(tensors: list[PackedTensor], path: Path) -> None:
-    # Every tensor must start on a cache line.
-    assert all(tensor.nbytes % LINE == 0 for tensor in tensors[:-1])
     pending = bytearray()
     with path.open("wb") as file:
         for tensor in track(tensors, "Packing weights", lambda tensor: tensor.nbytes):

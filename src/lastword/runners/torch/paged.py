@@ -128,6 +128,9 @@ class PagedRunner:
     def release(self, sequence_id: int) -> None:
         """The blocks hold all of a sequence's state, so there is nothing else to free."""
 
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """It has no state blocks."""
+
     def discard(self, blocks: Sequence[int]) -> None:
         for each in self._host_memory:
             memory.discard(each, len(each) // (self.capacity.block_count + 1), blocks)

@@ -84,6 +84,9 @@ class StatefulRunner:
     def release(self, sequence_id: int) -> None:
         self._states.pop(sequence_id, None)
 
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """It has no state blocks."""
+
     def discard(self, blocks: Sequence[int]) -> None:
         """A sequence's cache went when it was released."""
 

@@ -1,14 +1,24 @@
-"""Causal attention over the KV cache's blocks."""
+"""Causal attention over the KV cache's blocks, with a running softmax.
+
+A task takes a bundle of queries through the positions a span at a time: it scores the keys, turns
+the scores into weights, and mixes the values. Each stage prefetches for the one after it.
+
+Spans end at fixed positions, and a position that a query cannot see adds exactly zero. So a query's
+result does not depend on its bundle. Blocks behind every query's window are never read.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from lastword.runners.cpu.kernels.language import (
-    Operation,
-    Plan,
+    byte_groups,
     external,
     floats,
+    int8s,
     int64s,
     kernel,
+    task,
 )
 from lastword.runners.cpu.kernels.products import (
     BYTE_GROUP,
@@ -21,6 +31,7 @@ from lastword.runners.cpu.kernels.rotation import KEY_GROUP, VALUE_GROUP, keys_a
 from lastword.runners.cpu.kernels.vectors import (
     INFINITY,
     exp2,
+    fill,
     keep_first,
     keep_lanes,
     largest,
@@ -31,6 +42,7 @@ from lastword.runners.cpu.kernels.vectors import (
     splat,
     store,
     store_bytes,
+    times_sigmoid,
     total,
 )
 from lastword.runners.cpu.layout import (
@@ -40,41 +52,103 @@ from lastword.runners.cpu.layout import (
     GROUP,
     LANES,
     LINE,
-    QUERIES,
-    ROWS,
+    MAX_ROWS,
+    OUTPUTS_AT,
+    PANELS_AT,
+    PEAKS_AT,
+    SCALES_AT,
+    SCORE_ROW,
     SPAN,
+    SPAN_BLOCKS,
+    TALLY,
+    VALUES_AT,
+    WEIGHTS_AT,
 )
-
-SCORE_ROW = (SPAN + 2 * LANES) * 4
-"""A span's scores, then each block's scale and its inverse."""
-SPAN_BLOCKS = SPAN // BLOCK
-WEIGHT_ROW = SPAN_BLOCKS * BYTE_GROUP
+from lastword.runners.cpu.operations import Attend
+from lastword.runners.cpu.pointers import ByteGroups, BytePointer, FloatPointer
 
 tile_keys = external("tile_keys", 10)
 tile_values = external("tile_values", 10)
 
 
-@kernel
-def _fade(scores: int, hidden: int, visible: int, width: int, state: int, size: int) -> None:
-    """Hide what a query cannot see of a span, and rescale what it has gathered for the new best score.
+class Bundle(NamedTuple):
+    kv_head: int
+    first: int
+    queries: int
+    sharing: int
+    """Queries in each row."""
+    last_row: int
+    scratch: BytePointer
 
-    `state` holds its running output, then a vector with its best score, then its sum of weights.
-    """
+
+@kernel
+def _output(op: Attend, bundle: Bundle, query: int) -> FloatPointer:
+    """A query's running output, which its tally follows."""
+    return floats(bundle.scratch + OUTPUTS_AT) + query * (op.heads.size + TALLY)
+
+
+@kernel
+def _begin(op: Attend, bundle: Bundle) -> None:
+    """A sink is a score that comes before all others, and has no value."""
+    for query in range(bundle.queries):
+        output = _output(op, bundle, query)
+        tally = output + op.heads.size
+        fill(output, op.heads.size + TALLY, 0.0)
+        store(tally, 0, splat(-INFINITY))
+        if op.sinks:
+            head = bundle.kv_head * bundle.sharing + (bundle.first + query) % bundle.sharing
+            store(tally, 0, splat(op.sinks[head]))
+            tally[LANES] = 1
+
+
+@kernel
+def _score(op: Attend, bundle: Bundle, start: int, blocks: int) -> None:
+    """Multiply the queries by a span's keys, and note where its values are."""
+    groups, tall = op.heads.size // GROUP, tile_rows()
+    queries = op.queries + (bundle.kv_head * MAX_ROWS * bundle.sharing + bundle.first) * groups
+    for block in range(blocks):
+        keys = keys_at(op.cache, bundle.last_row, start + block * BLOCK, bundle.kv_head)
+        values = keys + groups * KEY_GROUP
+        int64s(bundle.scratch + VALUES_AT)[block] = values.address
+        for offset in range(0, groups * VALUE_GROUP + BLOCK * 4, LINE):
+            prefetch(values + offset)
+        later = start + min(block + 2, blocks - 1) * BLOCK
+        ahead = keys_at(op.cache, bundle.last_row, later, bundle.kv_head).address
+        lines = KEY_GROUP // LINE if block + 2 < blocks else 1
+        panel, width, stride = keys.address, groups * SHORT_GROUP, SCORE_ROW * 4
+        for query in range(0, bundle.queries, tall):
+            height, source = min(tall, bundle.queries - query), (queries + query * groups).address
+            target = (floats(bundle.scratch) + query * SCORE_ROW + block * BLOCK).address
+            tile_keys(height, source, width, panel, groups, target, stride, 0, ahead, lines)
+            lines = 1
+
+
+@kernel
+def _fade(
+    scores: FloatPointer, hidden: int, visible: int, width: int, output: FloatPointer, size: int
+) -> None:
+    """Hide what a query cannot see of a span, and rescale what it has for the new best score."""
     for i in range(max(visible, 0) // LANES * LANES, width, LANES):
         store(scores, i, keep_first(load(scores, i), visible - i, -INFINITY))
     for i in range(0, min(hidden, width), LANES):
         store(scores, i, keep_lanes(load(scores, i), -1 << min(hidden - i, LANES), -INFINITY))
-    before = low = high = load(state, size)
+    before = low = high = load(output, size)
     for i in range(0, width, BLOCK):
         low, high = maximum(low, load(scores, i)), maximum(high, load(scores, i + LANES))
     best = splat(largest(maximum(low, high)))
     fade = exp2(before - best)
-    for i in range(0, size + 2 * LANES, LANES):
-        store(state, i, best if i == size else load(state, i) * fade)
+    for i in range(0, size + TALLY, LANES):
+        store(output, i, best if i == size else load(output, i) * fade)
 
 
 @kernel
-def _weigh(scores: int, blocks: int, scales: int, tally: int, peaks: int) -> None:
+def _weigh(
+    scores: FloatPointer,
+    blocks: int,
+    scales: FloatPointer,
+    tally: FloatPointer,
+    peaks: FloatPointer,
+) -> None:
     """Turn a query's scores into weights times value scales, and note each block's largest."""
     best, summed = load(tally, 0), load(tally, LANES)
     for block in range(blocks):
@@ -90,108 +164,98 @@ def _weigh(scores: int, blocks: int, scales: int, tally: int, peaks: int) -> Non
 
 
 @kernel
-def _round(scores: int, blocks: int, target: int) -> None:
+def _round(scores: FloatPointer, blocks: int, weights: ByteGroups) -> None:
     """Quantise the weights that `_weigh` left into an 8-bit row, with a group for each block."""
     store(scores, SPAN + LANES, splat(1.0) / load(scores, SPAN))
     for block in range(blocks):
-        i, factor = block * BLOCK, floats(scores)[SPAN + LANES + block]
+        i, factor, target = block * BLOCK, scores[SPAN + LANES + block], int8s(weights + block)
         store_bytes(target, load(scores, i) * factor, load(scores, i + LANES) * factor)
-        floats(target + GROUP)[0] = floats(scores)[SPAN + block]
-        target += BYTE_GROUP
+        floats(target + GROUP)[0] = scores[SPAN + block]
 
 
 @kernel
-def _upcoming(plan: Plan, op: Operation, kv_head: int, row: int, position: int, more: int) -> int:
-    """The keys to prefetch: those `more` blocks after a position of a row's sequence.
-
-    If the sequence ends before that position, they are counted from the start of the next row's.
-    """
-    if position > int64s(plan.positions)[row]:
-        position, row = 0, min(row + 1, int64s(plan.epoch_at)[ROWS] - 1)
-    position = min(position + more * BLOCK, int64s(plan.positions)[row])
-    return keys_at(plan, op, int64s(plan.tables)[row], position, kv_head)
+def _softmax(op: Attend, bundle: Bundle, start: int, blocks: int) -> None:
+    size, scores, scratch = op.heads.size, floats(bundle.scratch), bundle.scratch
+    scales, peaks = floats(scratch + SCALES_AT), floats(scratch + PEAKS_AT)
+    written = op.positions[bundle.last_row] + 1 - start
+    for i in range(0, blocks * BLOCK, LANES):  # Slots past the end hold others' leftovers.
+        stored = floats(int64s(scratch + VALUES_AT)[i // BLOCK] + size // GROUP * VALUE_GROUP)
+        store(scales, i, keep_first(load(stored, i % BLOCK), written - i, 0.0))
+    for query in range(bundle.queries):
+        visible = op.positions[(bundle.first + query) // bundle.sharing] + 1 - start
+        hidden = visible - op.window if op.window else 0
+        output = _output(op, bundle, query)
+        _fade(scores + query * SCORE_ROW, hidden, visible, blocks * BLOCK, output, size)
+    for query in range(bundle.queries):
+        _weigh(scores + query * SCORE_ROW, blocks, scales, _output(op, bundle, query) + size, peaks)
+    for query in range(bundle.queries):
+        weights = byte_groups(scratch + WEIGHTS_AT) + query * SPAN_BLOCKS
+        _round(scores + query * SCORE_ROW, blocks, weights)
 
 
 @kernel
-def attend(plan: Plan, op: Operation, kv_head: int, bundle: int, scratch: int) -> None:
-    """Attention for a bundle of neighbouring queries of one sequence.
+def _earliest(op: Attend, row: int) -> int:
+    """The start of the first block that a row can see."""
+    return max(op.positions[row] + 1 - op.window, 0) // BLOCK * BLOCK if op.window else 0
 
-    Spans start at fixed positions, and a position that a query cannot see adds exactly zero. So a
-    query's result does not depend on its bundle. Each stage prefetches for the one after it.
-    """
-    first, count = int64s(plan.bundles)[2 * bundle], int64s(plan.bundles)[2 * bundle + 1]
-    size, sharing, tall = plan.head_size, plan.heads // plan.kv_heads, tile_rows()
-    groups = size // GROUP
-    query_row, state_row = groups * SHORT_GROUP, (size + 2 * LANES) * 4
-    queries = op.source + (kv_head * plan.row_capacity * sharing + first) * query_row
-    table = int64s(plan.tables)[first // sharing]
-    last_row = (first + count - 1) // sharing
-    length = int64s(plan.positions)[last_row] + 1
-    scores = scratch
-    weights = scores + QUERIES * SCORE_ROW
-    states = weights + QUERIES * WEIGHT_ROW
-    scales = states + QUERIES * state_row
-    peaks = scales + SPAN * 4
-    panels = peaks + SPAN_BLOCKS * LANES * 4
-    for q in range(count):
-        for i in range(0, size + 2 * LANES, LANES):
-            store(states + q * state_row, i, splat(-INFINITY if i == size else 0.0))
 
-    earliest = max(int64s(plan.positions)[first // sharing] + 1 - op.window, 0) if op.window else 0
-    for start in range(earliest // SPAN * SPAN, length, SPAN):
-        blocks = (min(SPAN, length - start) + BLOCK - 1) // BLOCK
+@kernel
+def _mix(op: Attend, bundle: Bundle, blocks: int, next_row: int, next_start: int) -> None:
+    """Add a span's weighted values to the outputs, while the next span's first keys come in."""
+    groups, tall, panels = op.heads.size // GROUP, tile_rows(), int64s(bundle.scratch + PANELS_AT)
+    width, stride = SPAN_BLOCKS * BYTE_GROUP, (op.heads.size + TALLY) * 4
+    for part in range(groups):
         for block in range(blocks):
-            keys = keys_at(plan, op, table, start + block * BLOCK, kv_head)
-            values = keys + groups * KEY_GROUP
-            for part in range(groups):
-                int64s(panels)[part * SPAN_BLOCKS + block] = values + part * VALUE_GROUP
-            for offset in range(0, groups * VALUE_GROUP + BLOCK * 4, LINE):
-                prefetch(values + offset)
-            ahead = keys_at(plan, op, table, start + min(block + 2, blocks - 1) * BLOCK, kv_head)
-            lines = KEY_GROUP // LINE if block + 2 < blocks else 1
-            for q in range(0, count, tall):
-                source, target = queries + q * query_row, scores + q * SCORE_ROW + block * BLOCK * 4
-                height = min(tall, count - q)
-                tile_keys(
-                    height, source, query_row, keys, groups, target, SCORE_ROW, 0, ahead, lines
-                )
-                lines = 1
-        for i in range(0, blocks * BLOCK, LANES):  # Slots past the end hold others' leftovers.
-            stored = int64s(panels)[i // BLOCK] + groups * VALUE_GROUP
-            store(scales, i, keep_first(load(stored, i % BLOCK), length - start - i, 0.0))
-        for q in range(count):
-            visible = int64s(plan.positions)[(first + q) // sharing] + 1 - start
-            hidden = visible - op.window if op.window else 0
-            _fade(
-                scores + q * SCORE_ROW,
-                hidden,
-                visible,
-                blocks * BLOCK,
-                states + q * state_row,
-                size,
+            panels[block] = int64s(bundle.scratch + VALUES_AT)[block] + part * VALUE_GROUP
+        later = min(next_start + part * BLOCK, op.positions[next_row])
+        ahead = keys_at(op.cache, next_row, later, bundle.kv_head).address
+        lines = groups * KEY_GROUP // LINE // blocks + 1 if part < 2 else 1
+        for query in range(0, bundle.queries, tall):
+            height = min(tall, bundle.queries - query)
+            source = bundle.scratch.address + WEIGHTS_AT + query * width
+            target = (_output(op, bundle, query) + part * COLUMNS).address
+            tile_values(
+                height, source, width, panels.address, blocks, target, stride, 1, ahead, lines
             )
-        for q in range(count):
-            _weigh(scores + q * SCORE_ROW, blocks, scales, states + q * state_row + size * 4, peaks)
-        for q in range(count):
-            _round(scores + q * SCORE_ROW, blocks, weights + q * WEIGHT_ROW)
-        for part in range(groups):
-            ahead = _upcoming(plan, op, kv_head, last_row, start + SPAN, part)
-            lines = groups * KEY_GROUP // LINE // blocks + 1 if part < 2 else 1
-            panel = panels + part * SPAN_BLOCKS * 8
-            for q in range(0, count, tall):
-                source = weights + q * WEIGHT_ROW
-                target = states + q * state_row + part * COLUMNS * 4
-                height = min(tall, count - q)
-                tile_values(
-                    height, source, WEIGHT_ROW, panel, blocks, target, state_row, 1, ahead, lines
-                )
-                lines = 1
+            lines = 1
 
-    for q in range(count):
-        state = states + q * state_row
-        factor = np.float32(1.0) / total(load(state, size + LANES))
-        row, member = divmod(first + q, sharing)
-        target = op.target + (row * plan.heads + kv_head * sharing + member) * groups * BYTE_GROUP
+
+@kernel
+def _finish(op: Attend, bundle: Bundle) -> None:
+    size = op.heads.size
+    for query in range(bundle.queries):
+        output = _output(op, bundle, query)
+        factor = np.float32(1.0) / total(load(output, size + LANES))
+        row, member = divmod(bundle.first + query, bundle.sharing)
+        head = bundle.kv_head * bundle.sharing + member
+        target = op.target + (row * op.heads.query_count + head) * (size // GROUP)
+        gates = op.gates + row * op.gates_width
         for i in range(0, size, GROUP):
-            quantize_bytes(target, load(state, i) * factor, load(state, i + LANES) * factor)
-            target += BYTE_GROUP
+            low, high = load(output, i) * factor, load(output, i + LANES) * factor
+            if op.one_gate_per_head:
+                low = times_sigmoid(low, splat(gates[head]))
+                high = times_sigmoid(high, splat(gates[head]))
+            elif op.gates:
+                low = times_sigmoid(low, load(gates, head * size + i))
+                high = times_sigmoid(high, load(gates, head * size + i + LANES))
+            quantize_bytes(target + i // GROUP, low, high)
+
+
+@task
+def attend(op: Attend, index: int, rows: int, scratch: BytePointer) -> None:
+    kv_head, number = divmod(index, op.bundle_count[0])
+    first, count = op.bundles[2 * number], op.bundles[2 * number + 1]
+    sharing = op.heads.query_count // op.heads.kv_count
+    last_row = (first + count - 1) // sharing
+    bundle = Bundle(kv_head, first, count, sharing, last_row, scratch)
+    _begin(op, bundle)
+    start, length = _earliest(op, first // sharing), op.positions[last_row] + 1
+    while start < length:
+        end = min(start // SPAN * SPAN + SPAN, length)
+        blocks = (end - start + BLOCK - 1) // BLOCK
+        _score(op, bundle, start, blocks)
+        _softmax(op, bundle, start, blocks)
+        next_row = last_row if end < length else min(last_row + 1, rows - 1)
+        _mix(op, bundle, blocks, next_row, end if end < length else _earliest(op, next_row))
+        start = end
+    _finish(op, bundle)

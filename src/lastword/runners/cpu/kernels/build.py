@@ -1,19 +1,21 @@
-"""Compile the kernels to an object file: `python -m ...kernels.build INSTRUCTION_SET > FILE`."""
+"""Compile the kernels to an object file: `python -m ...build INSTRUCTION_SET LIBRARY > FILE`."""
 
 import sys
+from importlib import import_module
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from lastword.runners.cpu.instructions import INSTRUCTION_SETS, InstructionSet
-from lastword.runners.cpu.kernels import language, sampling, team, tiles
-
-_SOURCES = (sampling, team)
-"""Importing them fills `language.ENTRIES`."""
+from lastword.runners.cpu.kernels import language, tiles
+from lastword.runners.cpu.operations import CORE, LIBRARIES
 
 
-def optimized(isa: InstructionSet, triple: str) -> tuple[Any, Any]:
-    """The kernels as one optimised LLVM module, and the machine that it is for."""
+def optimized(isa: InstructionSet, triple: str, library: str = CORE) -> tuple[Any, Any]:
+    """A library as one optimised LLVM module, and the machine that it is for.
+
+    The tiles are in the core, and other libraries call them there.
+    """
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = list(isa.features)
@@ -28,14 +30,16 @@ def optimized(isa: InstructionSet, triple: str) -> tuple[Any, Any]:
         parsed.triple, parsed.data_layout = triple, str(machine.target_data)
         return parsed
 
-    module = parse(str(tiles.module_for(isa)))
-    for name, function in language.ENTRIES.items():
-        part = parse(function.inspect_llvm())
-        part.get_function(function.native_name).name = f"lastword_{name}"
-        module.link_in(part)
+    module = parse(str(tiles.module_for(isa)) if library == CORE else "")
+    for source in LIBRARIES[library]:
+        entries = language.ENTRIES[import_module(f"{__package__}.{source}").__name__]
+        for name, function in entries.items():
+            part = parse(function.inspect_llvm())
+            part.get_function(function.native_name).name = f"lastword_{name}"
+            module.link_in(part)
     # With only the entries visible, LLVM proves that no kernel raises, and drops Numba's runtime.
     for symbol in (*module.functions, *module.global_variables):
-        if not symbol.is_declaration and not symbol.name.startswith("lastword_"):
+        if not symbol.is_declaration and not symbol.name.startswith(("lastword_", "tile_")):
             symbol.linkage = "internal"
     tuning = llvm.create_pipeline_tuning_options(speed_level=3)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
@@ -47,5 +51,5 @@ def optimized(isa: InstructionSet, triple: str) -> tuple[Any, Any]:
 
 if __name__ == "__main__":
     chosen = next(row for row in INSTRUCTION_SETS if row.name == sys.argv[1])
-    code, target = optimized(chosen, llvm.get_process_triple())
+    code, target = optimized(chosen, llvm.get_process_triple(), sys.argv[2])
     sys.stdout.buffer.write(target.emit_object(code))

@@ -4,21 +4,9 @@ Queries are stored by KV head, then row, then head within the group. So the quer
 same keys are neighbours, and share each load.
 """
 
-from lastword.runners.cpu.kernels.language import (
-    Operation,
-    Plan,
-    floats,
-    int8s,
-    int32s,
-    int64s,
-    kernel,
-)
-from lastword.runners.cpu.kernels.products import (
-    SHORT_GROUP,
-    TINY,
-    inverse_rms,
-    quantize_shorts,
-)
+from lastword.runners.cpu.kernels.language import floats, int32s, kernel, short_groups, task
+from lastword.runners.cpu.kernels.norms import inverse_rms
+from lastword.runners.cpu.kernels.products import TINY, quantize_shorts
 from lastword.runners.cpu.kernels.vectors import (
     largest,
     load,
@@ -35,41 +23,55 @@ from lastword.runners.cpu.layout import (
     GROUP,
     KEYS,
     LANES,
+    MAX_ROWS,
     VALUES,
 )
+from lastword.runners.cpu.operations import KvCache, Norm, Rotate
+from lastword.runners.cpu.pointers import BytePointer, FloatPointer
 
 KEY_GROUP = KEYS.panel_group
 VALUE_GROUP = VALUES.panel_group
 
 
 @kernel
-def keys_at(plan: Plan, op: Operation, table: int, position: int, kv_head: int) -> int:
+def keys_at(cache: KvCache, row: int, position: int, kv_head: int) -> BytePointer:
     """Where a head's keys start in the block that holds a position. Its values follow them."""
-    block = int32s(table)[position // BLOCK]
-    return op.cache + block * plan.block_bytes + kv_head * plan.head_bytes
+    block = int32s(cache.tables[row])[position // BLOCK * cache.entries + cache.entry]
+    return cache.start + block * cache.block_bytes + kv_head * cache.head_bytes
 
 
 @kernel
-def _rotate_head(head: int, angles: int, size: int) -> None:
-    half = size // 2
-    for i in range(0, half, LANES):
-        x, y = load(head, i), load(head, half + i)
-        cos, sin = load(angles, i), load(angles, half + i)
-        store(head, i, x * cos - y * sin)
-        store(head, half + i, y * cos + x * sin)
+def _prepare(head: FloatPointer, norm: Norm, angles: FloatPointer, row: int) -> None:
+    """Give a query or key its norm and its rotation."""
+    if norm.gains:
+        factor = inverse_rms(head, norm)
+        for i in range(0, norm.size, LANES):
+            store(head, i, load(head, i) * factor * load(norm.gains, i))
+    if angles:
+        half, cosines = norm.size // 2, angles + row * norm.size
+        for i in range(0, half, LANES):
+            x, y = load(head, i), load(head, half + i)
+            cos, sin = load(cosines, i), load(cosines, half + i)
+            store(head, i, x * cos - y * sin)
+            store(head, half + i, y * cos + x * sin)
 
 
 @kernel
-def _cache_key(key: int, size: int, keys: int, slot: int, scratch: int) -> None:
+def _cache_key(
+    key: FloatPointer, size: int, keys: BytePointer, slot: int, scratch: BytePointer
+) -> None:
     for i in range(0, size, GROUP):
-        quantize_shorts(scratch, load(key, i), load(key, i + LANES))
+        quantize_shorts(short_groups(scratch), load(key, i), load(key, i + LANES))
         for pair in range(GROUP // 2 + 1):  # The scale follows the pairs in both layouts.
             int32s(keys)[pair * COLUMNS + slot] = int32s(scratch)[pair]
         keys += KEY_GROUP
 
 
 @kernel
-def _cache_value(value: int, size: int, values: int, slot: int, scratch: int) -> None:
+def _cache_value(
+    value: FloatPointer, size: int, values: BytePointer, slot: int, scratch: BytePointer
+) -> float:
+    """Returns its scale."""
     peaks = splat(TINY)
     for i in range(0, size, LANES):
         peaks = maximum(peaks, magnitude(load(value, i)))
@@ -78,51 +80,33 @@ def _cache_value(value: int, size: int, values: int, slot: int, scratch: int) ->
         low, high = load(value, part * COLUMNS), load(value, part * COLUMNS + LANES)
         store_bytes(scratch, low * (1.0 / scale), high * (1.0 / scale))
         # Four positions share each int32, and other threads may be writing the other three.
-        lanes = int8s(values + part * VALUE_GROUP + slot // 4 * COLUMNS * 4 + slot % 4)
+        lanes = values + part * VALUE_GROUP + slot // 4 * COLUMNS * 4 + slot % 4
         for column in range(COLUMNS):
-            lanes[4 * column] = int8s(scratch)[column]
-    floats(values + size // COLUMNS * VALUE_GROUP)[slot] = scale
+            lanes[4 * column] = scratch[column]
+    return scale
 
 
-@kernel
-def _prepare(plan: Plan, op: Operation, row: int, index: int) -> int:
-    """Give a head its bias, and if it is a query or key its norm and rotation. Returns its address.
-
-    A row of the source holds all the queries, then the keys, then the values.
-    """
-    size = plan.head_size
-    head = op.source + (row * op.inputs + index * size) * 4
-    if op.biases:
-        for i in range(0, size, LANES):
-            store(head, i, load(head, i) + load(op.biases, index * size + i))
-    if index >= plan.heads + plan.kv_heads:
-        return head
-    if op.weights:
-        factor = inverse_rms(head, size, plan.unpadded_head_size, plan.epsilon)
-        for i in range(0, size, LANES):
-            gains = (index >= plan.heads) * size  # The keys' gains follow the queries'.
-            store(head, i, load(head, i) * factor * load(op.weights, gains + i))
-    if op.angles:
-        _rotate_head(head, op.angles + row * size * 4, size)
-    return head
-
-
-@kernel
-def rotate(plan: Plan, op: Operation, task: int, scratch: int) -> None:
-    """Store one row's queries, key and value for one KV head."""
-    row, kv_head = divmod(task, plan.kv_heads)
-    size, sharing = plan.head_size, plan.heads // plan.kv_heads
+@task
+def rotate(op: Rotate, index: int, rows: int, scratch: BytePointer) -> None:
+    row, kv_head = divmod(index, op.heads.kv_count)
+    size, sharing = op.heads.size, op.heads.query_count // op.heads.kv_count
     groups = size // GROUP
-    target = op.target + (kv_head * plan.row_capacity + row) * sharing * groups * SHORT_GROUP
-    for member in range(sharing):
-        query = _prepare(plan, op, row, kv_head * sharing + member)
+    target = op.target + (kv_head * MAX_ROWS + row) * sharing * groups
+    factor = op.query_scale * op.row_scales[row] if op.row_scales else op.query_scale
+    for head in range(kv_head * sharing, (kv_head + 1) * sharing):
+        query = op.queries + row * op.width + head * size
+        _prepare(query, op.query_norm, op.angles, row)
         for i in range(0, size, GROUP):
-            low, high = load(query, i), load(query, i + LANES)
-            quantize_shorts(target, low * plan.query_scale, high * plan.query_scale)
-            target += SHORT_GROUP
-    position = int64s(plan.positions)[row]
-    keys = keys_at(plan, op, int64s(plan.tables)[row], position, kv_head)
-    key = _prepare(plan, op, row, plan.heads + kv_head)
-    value = _prepare(plan, op, row, plan.heads + plan.kv_heads + kv_head)
-    _cache_key(key, size, keys, position % BLOCK, scratch)
-    _cache_value(value, size, keys + groups * KEY_GROUP, position % BLOCK, scratch)
+            quantize_shorts(target, load(query, i) * factor, load(query, i + LANES) * factor)
+            target += 1
+    if not op.keys:
+        return
+    offset, position = row * op.width + kv_head * size, op.positions[row]
+    keys, slot = keys_at(op.cache, row, position, kv_head), position % BLOCK
+    _prepare(op.keys + offset, op.key_norm, op.angles, row)
+    _cache_key(op.keys + offset, size, keys, slot, scratch)
+    values = keys + groups * KEY_GROUP
+    scale = _cache_value(op.values + offset, size, values, slot, scratch)
+    if op.normalizes_values:
+        scale *= inverse_rms(op.values + offset, op.key_norm)
+    floats(values + groups * VALUE_GROUP)[slot] = scale

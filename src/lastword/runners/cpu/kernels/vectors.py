@@ -14,6 +14,7 @@ from lastword.runners.cpu.kernels import emit
 from lastword.runners.cpu.kernels.emit import F32, I8, I16, I32, I64, Builder, Value, vector
 from lastword.runners.cpu.kernels.language import Floats, VectorType, kernel, primitive
 from lastword.runners.cpu.layout import LANES
+from lastword.runners.cpu.pointers import BytePointer, FloatPointer
 
 LOG2_E = 1.4426950408889634
 INFINITY = float("inf")
@@ -26,12 +27,12 @@ def _lane_address(b: Builder, address: Value, index: Value) -> Value:
 
 
 @primitive
-def load(b: Builder, address: int, index: int) -> Floats:
+def load(b: Builder, address: FloatPointer, index: int) -> Floats:
     return emit.read(b, vector(F32), _lane_address(b, address, index))
 
 
 @primitive
-def store(b: Builder, address: int, index: int, x: Floats) -> None:
+def store(b: Builder, address: FloatPointer, index: int, x: Floats) -> None:
     emit.write(b, x, _lane_address(b, address, index))
 
 
@@ -41,7 +42,7 @@ def splat(b: Builder, x: float) -> Floats:
 
 
 @primitive
-def prefetch(b: Builder, address: int) -> None:
+def prefetch(b: Builder, address: BytePointer) -> None:
     emit.prefetch(b, address)
 
 
@@ -88,6 +89,11 @@ def maximum(b: Builder, x: Floats, y: Floats) -> Floats:
 
 
 @primitive
+def minimum(b: Builder, x: Floats, y: Floats) -> Floats:
+    return b.select(b.fcmp_ordered("<", x, y), x, y)
+
+
+@primitive
 def magnitude(b: Builder, x: Floats) -> Floats:
     return emit.call(b, f"llvm.fabs.v{LANES}f32", x.type, x)
 
@@ -98,7 +104,7 @@ def largest(b: Builder, x: Floats) -> float:
 
 
 @primitive
-def largest_of_eight(b: Builder, address: int) -> Floats:
+def largest_of_eight(b: Builder, address: FloatPointer) -> Floats:
     """Lane i gets the largest lane of the i-th of eight stored vectors, in a third of the work."""
     parts = [emit.read(b, vector(F32), address, index * LANES * 4) for index in range(8)]
     for width in (8, 4, 2, 1):
@@ -139,7 +145,7 @@ def _rounded(b: Builder, x: Value) -> Value:
 
 
 @primitive
-def store_bytes(b: Builder, address: int, low: Floats, high: Floats) -> int:
+def store_bytes(b: Builder, address: BytePointer, low: Floats, high: Floats) -> int:
     """Round 32 lanes to int8, store them, and return their sum."""
     halves = _rounded(b, low), _rounded(b, high)
     for index, half in enumerate(halves):
@@ -148,7 +154,7 @@ def store_bytes(b: Builder, address: int, low: Floats, high: Floats) -> int:
 
 
 @primitive
-def store_shorts(b: Builder, address: int, x: Floats) -> None:
+def store_shorts(b: Builder, address: BytePointer, x: Floats) -> None:
     """Round to int16 and store."""
     emit.write(b, b.trunc(_rounded(b, x), vector(I16)), address)
 
@@ -170,3 +176,16 @@ def exp2(x: Floats) -> Floats:
     series = fma(fraction, series, splat(0.6931471806))
     series = fma(fraction, series, splat(1.0))
     return zero_below(_times_power_of_two(series, rounded), x, -80.0)
+
+
+@kernel
+def times_sigmoid(x: Floats, y: Floats) -> Floats:
+    """`x * sigmoid(y)`."""
+    small = exp2(magnitude(y) * -LOG2_E)
+    return x * maximum(small, zero_below(splat(1.0), y, 0.0)) / (small + 1.0)
+
+
+@kernel
+def fill(target: FloatPointer, size: int, value: float) -> None:
+    for i in range(0, size, LANES):
+        store(target, i, splat(value))

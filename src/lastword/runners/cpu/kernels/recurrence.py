@@ -1,0 +1,207 @@
+"""Convolutions and scans: the operations that carry a state from one token to the next.
+
+A task takes one piece of state through all of a sequence's rows, so the piece comes from memory once
+for a whole chunk, and stays in the nearest caches. Each token's arithmetic is the same wherever the
+chunk starts. The matrix form of these scans rounds differently for each cut, and so is not used.
+
+A run may end in drafts, and the next run may start at any of them:
+
+- A convolution keeps a ring of inputs by position, long enough that no draft overwrites one in use.
+- A scan's stored matrix takes only certain tokens. Drafts run on a copy, and their updates are
+  logged. The next run first replays those that were accepted.
+
+Say the matrix is at position 10, and a run has token 10 and drafts 11 to 13. The matrix goes to 11,
+and three updates are logged. If the next run starts at 13, it replays the first two.
+"""
+
+import math
+
+from lastword.runners.cpu.kernels.language import floats, int64s, kernel, reader, task
+from lastword.runners.cpu.kernels.norms import dot, inverse_rms
+from lastword.runners.cpu.kernels.products import quantize_bytes
+from lastword.runners.cpu.kernels.vectors import fill, fma, load, splat, store, times_sigmoid
+from lastword.runners.cpu.layout import CHANNELS, COLUMNS, GROUP, LANES, MAX_DRAFTS
+from lastword.runners.cpu.operations import Convolve, GatedNormalize, Run, Scan, States
+from lastword.runners.cpu.pointers import BytePointer, FloatPointer
+
+RUN_WORDS = len(Run._fields)
+L2_EPSILON = 1e-6
+LEAST_LOG_DECAY = -60.0
+"""Any lower, and products would be denormal, which is slow."""
+
+run_at = reader(Run)
+
+
+@kernel
+def _piece(states: States, run: Run, piece: int) -> FloatPointer:
+    entry, offset = divmod(states.places[piece], states.block_bytes)
+    return floats(states.blocks + run.state_table[entry] * states.block_bytes + offset)
+
+
+@kernel
+def _scaled(source: FloatPointer, factor: float, size: int, target: FloatPointer) -> None:
+    for i in range(0, size, LANES):
+        store(target, i, load(source, i) * factor)
+
+
+@task
+def convolve(op: Convolve, index: int, rows: int, scratch: BytePointer) -> None:
+    number, piece = divmod(index, op.states.pieces)
+    run = run_at(op.states.runs + number * RUN_WORDS)
+    ring, slots, first = _piece(op.states, run, piece), op.taps + MAX_DRAFTS, piece * CHANNELS
+    size = min(CHANNELS, op.channels - first)
+    if run.start == 0:
+        fill(ring, slots * CHANNELS, 0.0)
+    for token in range(run.tokens):
+        row, newest = op.states.order[run.first + token], (run.start + token) % slots
+        at = row * op.width + first
+        for i in range(0, size, LANES):
+            x = load(op.source, at + i)
+            store(ring, newest * CHANNELS + i, x * load(op.before, at + i) if op.before else x)
+        for i in range(0, size, GROUP):
+            low = high = splat(0.0)
+            if op.biases:
+                low, high = load(op.biases, first + i), load(op.biases, first + i + LANES)
+            for age in range(op.taps):
+                inputs = ring + (newest - age if newest >= age else newest - age + slots) * CHANNELS
+                weights = op.weights + (op.taps - 1 - age) * op.channels + first
+                low = fma(load(inputs, i), load(weights, i), low)
+                high = fma(load(inputs, i + LANES), load(weights, i + LANES), high)
+            if op.target:
+                low, high = low * load(op.after, at + i), high * load(op.after, at + i + LANES)
+                quantize_bytes(op.target + (row * op.channels + first + i) // GROUP, low, high)
+            else:
+                store(op.source, at + i, times_sigmoid(low, low))
+                store(op.source, at + i + LANES, times_sigmoid(high, high))
+
+
+@kernel
+def _describe(op: Scan, head: int, row: int, update: FloatPointer, query: FloatPointer) -> None:
+    """Write a token's query, and its *update*: its key, its value, its decay and its rate."""
+    size, at = op.key_size, row * op.width
+    key_at = at + head // op.key_divisor % op.key_heads * size
+    source_key, source_query = op.keys + key_at, op.queries + key_at
+    step = op.steps[at + head] + op.step_biases[head]
+    softplus = step if step > 20 else math.log(1.0 + math.exp(step))
+    key_factor, query_factor, rate = 1.0, 1.0, softplus
+    if op.rates:
+        key_factor = 1 / math.sqrt(dot(source_key, source_key, size) + L2_EPSILON)
+        query_factor = op.query_scale / math.sqrt(
+            dot(source_query, source_query, size) + L2_EPSILON
+        )
+        rate = 1 / (1.0 + math.exp(-op.rates[at + head]))
+    _scaled(source_key, key_factor, size, update)
+    _scaled(source_query, query_factor, size, query)
+    _scaled(op.values + at + head * op.value_size, 1.0, op.value_size, update + size)
+    log_decay = -math.exp(op.log_decays[head]) * softplus
+    update[size + op.value_size] = math.exp(log_decay) if log_decay > LEAST_LOG_DECAY else 0.0
+    update[size + op.value_size + 1] = rate
+
+
+@kernel
+def _delta_rule(
+    op: Scan, matrix: FloatPointer, update: FloatPointer, query: FloatPointer, output: FloatPointer
+) -> None:
+    """S = decay * S, then S += key x rate * (value - key . S), and the output is query . S.
+
+    The matrix is in strips of `COLUMNS` values, each with a row for every dimension of the key.
+    """
+    size, key, value = op.key_size, update, update + op.key_size
+    decay, rate = splat(value[op.value_size]), splat(value[op.value_size + 1])
+    overlap = splat(dot(query, key, size))
+    for column in range(0, op.value_size, COLUMNS):
+        strip = matrix + column * size
+        held_low = held_high = read_low = read_high = splat(0.0)
+        for i in range(size):
+            low, high = load(strip, i * COLUMNS), load(strip, i * COLUMNS + LANES)
+            k, q = splat(key[i]), splat(query[i])
+            held_low, held_high = fma(low, k, held_low), fma(high, k, held_high)
+            read_low, read_high = fma(low, q, read_low), fma(high, q, read_high)
+        change_low = (load(value, column) - held_low * decay) * rate
+        change_high = (load(value, column + LANES) - held_high * decay) * rate
+        store(output, column, fma(change_low, overlap, read_low * decay))
+        store(output, column + LANES, fma(change_high, overlap, read_high * decay))
+        for i in range(size):
+            at, k = i * COLUMNS, splat(key[i])
+            store(strip, at, fma(change_low, k, load(strip, at) * decay))
+            store(strip, at + LANES, fma(change_high, k, load(strip, at + LANES) * decay))
+
+
+@kernel
+def _state_space(
+    op: Scan, matrix: FloatPointer, update: FloatPointer, query: FloatPointer, output: FloatPointer
+) -> None:
+    """S = decay * S + key x rate * value, and the output is query . S. Mamba calls them B, x and C."""
+    size, key, value = op.key_size, update, update + op.key_size
+    decay, rate = splat(value[op.value_size]), splat(value[op.value_size + 1])
+    for column in range(0, op.value_size, COLUMNS):
+        strip = matrix + column * size
+        change_low, change_high = load(value, column) * rate, load(value, column + LANES) * rate
+        read_low = read_high = splat(0.0)
+        for i in range(size):
+            at, k, q = i * COLUMNS, splat(key[i]), splat(query[i])
+            low = fma(change_low, k, load(strip, at) * decay)
+            high = fma(change_high, k, load(strip, at + LANES) * decay)
+            store(strip, at, low)
+            store(strip, at + LANES, high)
+            read_low, read_high = fma(low, q, read_low), fma(high, q, read_high)
+        store(output, column, read_low)
+        store(output, column + LANES, read_high)
+
+
+@task
+def scan(op: Scan, index: int, rows: int, scratch: BytePointer) -> None:
+    number, head = divmod(index, op.states.pieces)
+    run = run_at(op.states.runs + number * RUN_WORDS)
+    matrix_size, update_size = op.key_size * op.value_size, op.key_size + op.value_size + LANES
+    piece = _piece(op.states, run, head)
+    position, matrix, log = int64s(piece), piece + LANES, piece + LANES + matrix_size
+    copy = floats(scratch)
+    query, spare_output, spare_update = (
+        copy + matrix_size,
+        copy + matrix_size + op.key_size,
+        copy + matrix_size + update_size,
+    )
+    if run.start == 0:
+        fill(matrix, matrix_size, 0.0)
+        position[0] = 0
+    accepted, certain = run.start - position[0], run.tokens - run.drafts
+    position[0] = run.start + certain
+    # Tokens before 0 are the accepted drafts of the last run, whose outputs are not needed.
+    for token in range(-accepted, run.tokens):
+        update, output = log + (accepted + token) * update_size, spare_output
+        if token >= 0:
+            row = op.states.order[run.first + token]
+            update = spare_update if token < certain else log + (token - certain) * update_size
+            output = op.values + row * op.width + head * op.value_size
+            _describe(op, head, row, update, query)
+        if token == certain:
+            _scaled(matrix, 1.0, matrix_size, copy)
+            matrix = copy
+        if op.rates:
+            _delta_rule(op, matrix, update, query, output)
+        else:
+            _state_space(op, matrix, update, query, output)
+            for i in range(0, op.value_size, LANES):
+                skipped = load(update, op.key_size + i) * op.skips[head]
+                store(output, i, load(output, i) + skipped)
+
+
+@task
+def gated_normalize(op: GatedNormalize, index: int, rows: int, scratch: BytePointer) -> None:
+    row, part = divmod(index, op.parts)
+    size = op.norm.size
+    source, gates = (
+        op.source + row * op.width + part * size,
+        op.gates + row * op.width + part * size,
+    )
+    factor = inverse_rms(source, op.norm)
+    for i in range(0, size, LANES):
+        store(source, i, load(source, i) * times_sigmoid(load(gates, i), load(gates, i)))
+    if op.gates_first:
+        factor = inverse_rms(source, op.norm)
+    gains = op.norm.gains + part * size
+    for i in range(0, size, GROUP):
+        low = load(source, i) * factor * load(gains, i)
+        high = load(source, i + LANES) * factor * load(gains, i + LANES)
+        quantize_bytes(op.target + (index * size + i) // GROUP, low, high)
