@@ -34,7 +34,8 @@ def test_it_serves_and_the_page_loads(tmp_path, monkeypatch, source):
         assert "Thursday" in choice.message.content and choice.stop_reason == "Friday"
         for path, words in (
             ("/", b"<title>lastword"),
-            ("/page.js", b"fetch("),
+            ("/api.js", b"fetch("),
+            ("/vendor/markdown-it.min.js", b"@license MIT"),
             ("/page.css", b"grid"),
         ):
             with server.open(path) as response:

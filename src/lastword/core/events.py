@@ -198,6 +198,8 @@ class Detection(Struct, frozen=True, omit_defaults=True):
     field: str | None = None
     """None for a message's own text."""
     call_index: int | None = None
+    action: str | None = None
+    """`redact` or `block`. None if the text was only reported."""
 
 
 class Detections(_Event, frozen=True):

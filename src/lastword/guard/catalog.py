@@ -55,6 +55,17 @@ class Catalog:
             if detector.service:
                 await detector.service.close()
 
+    def listed(self) -> list[Json]:
+        """What a caller may know of each detector: its default action, and where it can run."""
+        return [
+            {
+                "id": name,
+                "action": detector.action,
+                "sides": [side for side, types in _TYPES_ON_SIDE.items() if detector.type in types],
+            }
+            for name, detector in self.detectors.items()
+        ]
+
     def check_policy(self, policy: Policy, key: str) -> None:
         sides: dict[Side, tuple[str, ...]] = {"input": policy.input, "output": policy.output}
         for side, enforced in sides.items():

@@ -41,9 +41,14 @@ class Check:
         return future
 
     def kept(self, detections: Iterable[Detection]) -> list[Detection]:
-        """Those that reach the threshold, under the detector's name."""
-        threshold, name = self.detector.threshold, self.detector.id
-        return [replace(each, detector_id=name) for each in detections if each.score >= threshold]
+        """Those that reach the threshold, with the detector's name and action."""
+        detector = self.detector
+        action = detector.action if self.hides else None
+        return [
+            replace(each, detector_id=detector.id, action=action)
+            for each in detections
+            if each.score >= detector.threshold
+        ]
 
     async def _judge(self, batch: Batch) -> None:
         detector = self.detector

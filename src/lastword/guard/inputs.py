@@ -47,12 +47,13 @@ async def screen(
         found[passage.message] += (replace(each, field=passage.field) for each in published)
     verdicts = conversation.take_all()
     for flag in verdicts:
-        found[max(len(request.input.messages) - 1, 0)].append(checks.published(flag.detection))
+        # A verdict does not say where the text is, so it cannot be redacted, only blocked.
+        verdict = replace(flag.detection, action=flag.detection.action and "block")
+        found[max(len(request.input.messages) - 1, 0)].append(checks.published(verdict))
     events = [
         Detections(0, tuple(results), message_index=i) for i, results in sorted(found.items())
     ]
 
-    # A verdict does not say where the text is, so it cannot be redacted, only blocked.
     verdict_hides = any(flag.action != "report" for flag in verdicts)
     if verdict_hides or any(flag.action == "block" for _, flags in flagged for flag in flags):
         return Screening(None, events)

@@ -10,7 +10,7 @@ from aiohttp import web
 from lastword.core.events import Json
 from lastword.protocols import chat, completions, messages, responses
 from lastword.server import metrics, page
-from lastword.server.deployment import MODELS
+from lastword.server.deployment import DEPLOYMENT, MODELS
 from lastword.server.exchange import json_response
 from lastword.server.service import Endpoint, Service
 from lastword.server.stored import StoredRoutes
@@ -39,6 +39,7 @@ class Routes:
             *StoredRoutes(self._service.history, self._service.background).table(),
             web.get("/v1/models", self.list_models),
             web.get("/v1/models/{name:.+}", self.show_model),
+            web.get("/v1/detectors", self.list_detectors),
             web.post("/tokenize", tokens.tokenize),
             web.post("/detokenize", tokens.detokenize),
             web.get("/tokenizer_info", tokens.info),
@@ -63,6 +64,9 @@ class Routes:
     async def show_model(self, http: web.Request) -> web.Response:
         _, name = http[MODELS].resolve(http.match_info["name"])
         return json_response(self._card(name, await http[MODELS].context_length(name)))
+
+    async def list_detectors(self, http: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": http[DEPLOYMENT].catalog.listed()})
 
     async def health(self, _: web.Request) -> web.Response:
         return json_response({"status": "alive", "lastword": self._version})

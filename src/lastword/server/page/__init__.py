@@ -1,14 +1,23 @@
-"""The playground at `/`: three files, served as they are."""
+"""The playground at `/`. Its files are served as they are, with no build step."""
 
 from functools import partial
 from importlib.resources import files
+from pathlib import PurePath
 
 from aiohttp import web
 
+from lastword.core.sentences import SENTENCES
+from lastword.protocols.codec import encode
+
+_NAMES = (
+    *("page.css", "page.js", "api.js", "settings.js", "conversation.js", "reply.js", "dom.js"),
+    *("message.js", "notes.js", "marks.js", "markdown.js", "vendor/markdown-it.min.js"),
+)
+_KINDS = {"": "text/html", ".css": "text/css", ".js": "text/javascript"}
 FILES = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
+    "/": (files(__name__) / "index.html").read_bytes(),
+    "/sentences.js": b"export default %s;" % encode(SENTENCES),
+    **{f"/{name}": (files(__name__) / name).read_bytes() for name in _NAMES},
 }
 _HEADERS = {
     # Should a reply ever be taken for markup, it could still run and load nothing.
@@ -21,10 +30,8 @@ _HEADERS = {
 
 
 def routes() -> list[web.RouteDef]:
-    async def send(body: bytes, kind: str, _: web.Request) -> web.Response:
-        return web.Response(body=body, content_type=kind, charset="utf-8", headers=_HEADERS)
+    async def send(path: str, _: web.Request) -> web.Response:
+        kind = _KINDS[PurePath(path).suffix]
+        return web.Response(body=FILES[path], content_type=kind, charset="utf-8", headers=_HEADERS)
 
-    return [
-        web.get(path, partial(send, (files(__name__) / name).read_bytes(), kind))
-        for path, (name, kind) in FILES.items()
-    ]
+    return [web.get(path, partial(send, path)) for path in FILES]
