@@ -14,9 +14,7 @@ import atheris
 with atheris.instrument_imports(include=["lastword"]):
     from lastword.core.events import Cause, End
     from lastword.core.fold import Fold
-    from lastword.core.markup import Markup
     from lastword.core.request import Tool, ToolCall
-    from lastword.formats.records import FORMATS
     from lastword.protocols import chat, messages, responses
     from lastword.settings import UpstreamSettings
     from lastword.upstream.client import Upstream
@@ -34,7 +32,7 @@ REQUEST = chat.read(
     {"messages": HI, "stop": "xx", "max_tokens": 9, "tools": [tool("f")], "logprobs": True}
 )
 TOOLS = [Tool("f", parameters={"properties": {"s": {"type": "string"}}}), Tool("fix", strict=True)]
-RECORDS = list(FORMATS.values())
+RECORDS = list(turns.RECORDS.values())
 ARGUMENTS = '{"s": "a\\"\\u00e9\\ud83e\\udd9c", "n": [1.5, {"b": null}]}'
 
 
@@ -69,7 +67,7 @@ def stream(choice, size, data):
 
 def markers(choice, size, data):
     record, text = RECORDS[choice // 4 % len(RECORDS)], data.decode(errors="replace")
-    layout = Markup(record.reasoning, calls=record.calls, tools=TOOLS, starts_open=bool(choice & 1))
+    layout = turns.markup_of(record, TOOLS, starts_open=bool(choice & 1))
     cause = Cause.MAX_TOKENS if choice & 2 else Cause.END_OF_TURN
     whole = turns.read([text], layout, cause, stop=("xx",))
     assert turns.read(in_pieces(text, size), layout, cause, stop=("xx",)) == whole
@@ -105,8 +103,10 @@ def stream_seeds():
 def markers_seeds():
     for index, record in enumerate(RECORDS):
         for arguments in (ARGUMENTS, json.dumps(ARGUMENTS)):
-            written = record.calls.write([ToolCall("", "f", arguments), ToolCall("", "fix", "{}")])
-            yield 4 * index, f"<think>\na\n</think>\n[THINK]b[/THINK]x\n{written}".encode()
+            written = record.write_calls([ToolCall("", "f", arguments), ToolCall("", "fix", "{}")])
+            thought = record.reasoning and f"{record.reasoning.opening}a{record.reasoning.closing}"
+            lead = record.channels.start if record.channels else "x\n"
+            yield 4 * index, f"{thought or ''}{lead}{written}".encode()
 
 
 if __name__ == "__main__":

@@ -1,15 +1,14 @@
-import importlib.metadata
 import json
 import re
-from pathlib import Path
 
 import pytest
 import transformers
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from benchmarks import templates
 from lastword import RequestError
 from lastword.checkpoints import open_checkpoint
-from lastword.core.markup import Markup
+from lastword.core.request import Tool
 from lastword.engine.loader import _conversations, load_tokenizer
 from lastword.formats.conversation import Conversations
 from lastword.formats.template import Template
@@ -17,15 +16,15 @@ from lastword.protocols import chat
 from lastword.protocols.chat.reply import call_body
 from lastword.settings import DEFAULT_MODEL, EngineSettings
 from tests.conftest import SMALL
+from tests.support.corpus import CORPUS, NAMED, from_corpus
+from tests.support.scripted import make_tokenizer
 from tests.support.serving import HI, tool, user
-from tests.support.turns import read_any_way
+from tests.support.turns import markup_of, read_any_way
 
-CORPUS = Path(importlib.metadata.distribution("trl").locate_file("trl/chat_templates"))
-NAMED = {"bos_token": "<s>", "eos_token": "</s>"}
 REAL = [SMALL, DEFAULT_MODEL, "HuggingFaceTB/SmolLM3-3B"]
+GRANITE_3 = "ibm-granite/granite-3.3-2b-instruct"
 PROPERTIES = {"city": {"type": "string", "description": "Où?"}, "days": {"type": "array"}}
 TOOLS = [tool("get_weather", PROPERTIES, description="The weather.")]
-ARGUMENTS = {"city": 'Oslo "N"\n<b>', "days": [1, True]}
 CHAT = [
     {"role": "system", "content": "Be brief."},
     *user("Größe 🌵 1234567 <b>bold</b>\r\n\n  x "),
@@ -50,11 +49,22 @@ FORMAT_OF = {
     "deepseekv3_v5": "deepseek-v3.1",
     "glm4moe": "glm-4.5",
     "glm4_7": "glm",
+    "lfm2_2_5_v5": "lfm2",
+    "lfm2": "lfm2",
+    "deepseekv4_1_flash": "derived",
+    "olmo3_instruct": "derived",
+    "minicpm5": "derived",
 }
-
-
-def from_corpus(name):
-    return Conversations(Template((CORPUS / f"{name}.jinja").read_text(), NAMED), (), ())
+MORE_FORMATS = {
+    "gptoss": "harmony",
+    "muse_glimmer_v2": "muse",
+    "inkling": "inkling",
+    "gemma4_v10": "gemma4",
+    "olmo3_think": "none",
+    "smolvlm": "none",
+    "llava_next": "none",
+}
+"""These reorder a tool loop, or have none."""
 
 
 def prompt(conversations, messages, **fields):
@@ -153,6 +163,8 @@ def test_every_template_in_the_corpus_renders_as_in_transformers():
             )
         except Exception:
             continue
+        if "Größe" not in expected[0][0]:  # It wants parts, and is not given them there.
+            continue
         assert Template(source, NAMED).render(CHAT, TOOLS, open_turn=True) == expected[0][0], (
             path.name
         )
@@ -160,19 +172,12 @@ def test_every_template_in_the_corpus_renders_as_in_transformers():
     assert compared > 100
 
 
-@pytest.mark.parametrize("name", FORMAT_OF)
-def test_a_templates_own_calls_are_read_back_however_they_are_cut(name):
-    conversations = from_corpus(name)
-    record, arguments = conversations.format, json.dumps(ARGUMENTS)
-    assert record.name == FORMAT_OF[name]
-    text = prompt(conversations, [*HI, calling(arguments, arguments), result("r")], tools=TOOLS)
-    turn = text[text.index("{" if record.calls.bare else record.calls.opener, text.rindex("Hi")) :]
-    turn = re.split(r"<\|(?:im_end|eot_id|observation)\|>|</s>|<｜end▁of▁sentence｜>", turn)[0]
-    request = chat.read({"messages": HI, "tools": TOOLS})
-    _, answer, calls, end = read_any_way(
-        turn, Markup(calls=record.calls, tools=request.input.tools)
-    )
-    assert (answer, calls, end.cause) == ("", [("get_weather", arguments)] * 2, "end_of_turn")
+@pytest.mark.parametrize("name", FORMAT_OF | MORE_FORMATS)
+def test_a_templates_own_turns_are_read_back_however_they_are_cut(name):
+    verdict = templates.judge(CORPUS / f"{name}.jinja")
+    assert verdict.format == (FORMAT_OF | MORE_FORMATS)[name]
+    assert verdict.reasoning in ("split", "split (ours)", "-") and verdict.text == "kept"
+    assert verdict.tools.startswith("work") or verdict.format == "none"
 
 
 @pytest.mark.parametrize("name", FORMAT_OF)
@@ -202,6 +207,10 @@ def test_tools_past_calls_and_results_reach_the_prompt(name):
         ("deepseekv3_v5", {}, False, False),
         ("deepseekv3_v5", {"reasoning_effort": "high"}, True, True),
         ("glm4_7", {}, True, True),
+        ("olmo3_think", {}, True, True),
+        ("gemma4_v10", {}, False, False),
+        ("gemma4_v10", {"reasoning_effort": "low"}, True, False),
+        ("gptoss", {}, True, False),
     ],
 )
 def test_the_prompt_says_whether_reasoning_is_open(name, fields, may_reason, starts_open):
@@ -227,3 +236,97 @@ def test_tools_are_refused_where_no_format_is_known():
 def test_a_template_cannot_leave_the_sandbox():
     with pytest.raises(RequestError, match="unsafe"):
         Template("{{ messages.__class__.__mro__ }}", {}).render(HI)
+
+
+@pytest.mark.parametrize(
+    ("name", "effort", "shown"),
+    [
+        ("qwen3_8", "minimal", "low"),
+        ("qwen3_8", "medium", "medium"),
+        ("qwen3_8", "high", "xhigh"),
+        ("qwen3_8", "max", "xhigh"),
+        ("gptoss", "none", "low"),
+        ("gptoss", "max", "high"),
+        ("glm5_3", "minimal", "low"),
+        ("glm5_3", "medium", "high"),
+        ("mistral_medium_3_5", "low", "high"),
+        ("mistral_medium_3_5", "none", "none"),
+        ("muse_glimmer_v2", "low", "low"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_knows(name, effort, shown):
+    conversations = from_corpus(name)
+    told = dict.fromkeys(("reasoning_effort", "reasoning_strength"), shown)
+    expected = conversations.template.render(HI, open_turn=True, arguments=told)
+    assert prompt(conversations, HI, reasoning_effort=effort) == expected
+
+
+def test_each_harmony_call_is_a_message_that_its_own_result_follows():
+    both = calling('{"city": "zq1"}', '{"city": "zq3', text="zq0") | {"reasoning_content": "hm"}
+    text = prompt(from_corpus("gptoss"), [*HI, both, result("zq2"), result("zq4", 1)], tools=TOOLS)
+    assert re.findall(r"zq\d", text) == [f"zq{n}" for n in range(5)]
+    assert text.count("assistant to=functions.get_weather") == 2 and "analysis<|message|>hm" in text
+
+
+def test_gemma_goes_on_with_its_turn_after_a_call_that_had_text():
+    messages = [*HI, calling('{"city": "zq1"}', text="zq0"), result("zq2")]
+    text = prompt(from_corpus("gemma4_v10"), messages, tools=TOOLS)
+    assert re.findall(r"zq\d", text) == ["zq0", "zq1", "zq2"] and text.endswith("<tool_response|>")
+
+
+def chat_template(turn, prompt_end=""):
+    source = (
+        "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<|{{ m.role }}|>"
+        f"{{% if m.role == 'assistant' %}}{turn}{{% else %}}{{{{ m.content }}}}{{% endif %}}<|over|>"
+        f"{{% endfor %}}{{% if add_generation_prompt %}}<|assistant|>{prompt_end}{{% endif %}}"
+    )
+    return Conversations(Template(source, NAMED), (), ())
+
+
+def test_markers_that_no_record_has_are_read_from_the_template():
+    record = chat_template(
+        "{% if m.reasoning %}<muse>{{ m.reasoning }}</muse>{% endif %}{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}<do>{{ c.function.name }}[CALL_ID]{{ c.id }}<with>"
+        "{{ c.function.arguments | tojson }}</do>{% endfor %}"
+    ).format
+    text = '<muse>hm</muse>ok<do>f[CALL_ID]x1<with>{"a": 1}</do><do>f<with>{}</do>'
+    read = read_any_way(text, markup_of(record, [Tool("f")]))
+    assert read[:3] == ("hm", "ok", [("f", '{"a": 1}'), ("f", "{}")])
+
+
+def test_a_model_whose_reasoning_cannot_be_split_may_not_think():
+    switch = "{% if enable_thinking is not false %}Let me see. {% endif %}"
+    conversations = chat_template("{{ m.reasoning }} {{ m.content }}", switch)
+    assert prompt(conversations, HI).endswith("<|assistant|>")
+    for fields in ({"reasoning_effort": "low"}, {"chat_template_kwargs": {"thinking": True}}):
+        with pytest.raises(RequestError, match="may not think"):
+            prompt(conversations, HI, **fields)
+
+
+def test_a_template_that_shows_no_text_is_refused():
+    with pytest.raises(RequestError, match="drops the user's text"):
+        prompt(Conversations(Template("{{ messages[0].audio }}", NAMED), (), ()), HI)
+
+
+def test_a_tool_use_template_is_for_conversations_with_tools(tmp_path):
+    sources = {"default": "smollm2", "tool_use": "qwen2_5"}
+    named = [
+        {"name": name, "template": (CORPUS / f"{file}.jinja").read_text()}
+        for name, file in sources.items()
+    ]
+    (tmp_path / "config.json").write_text('{"vocab_size": 1}')
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    conversations = _conversations(
+        open_checkpoint(str(tmp_path)), make_tokenizer(), EngineSettings()
+    )
+    assert "SmolLM" in prompt(conversations, HI)
+    assert "You are Qwen" in prompt(conversations, HI, tools=TOOLS)
+
+
+def test_granite_is_asked_to_think_even_beside_a_system_message():
+    source = open_checkpoint(GRANITE_3).settings("tokenizer_config.json")["chat_template"]
+    conversations = Conversations(Template(source, NAMED), (), ())
+    assert conversations.format.name == "granite-3"
+    assert "<think></think>" not in prompt(conversations, CHAT)
+    text = prompt(conversations, CHAT, reasoning_effort="low")
+    assert text.index("Be brief.") < text.index("<think></think>") < text.index("Größe")

@@ -141,7 +141,7 @@ def test_a_refusal_names_the_tool_and_the_path(saying):
 
 
 def test_a_schemas_descriptions_reach_the_model_once_and_as_text(saying):
-    pet = {"description": "A pet.", "properties": {"name": {"description": "Its name.<|end|>"}}}
+    pet = {"description": "A pet.", "properties": {"name": {"description": "Its name.<|eos|>"}}}
     described = {
         "description": "An owner.",
         "properties": {"pets": {"items": {"$ref": "#/$defs/Pet"}}, "self": {"$ref": "#"}},
@@ -154,10 +154,10 @@ def test_a_schemas_descriptions_reach_the_model_once_and_as_text(saying):
         return server.call("/tokenize", {"messages": messages, **schema(value)})[1]["tokens"]
 
     note = "Reply with JSON. An owner.\nIts fields are:\n"
-    note += "- pets[]: A pet.\n- pets[].name: Its name.<|end|>"
+    note += "- pets[]: A pet.\n- pets[].name: Its name.<|eos|>"
     tokens = prompt([{"role": "system", "content": "Be brief."}, *HI], described)
-    assert tokenizer.decode(tokens).startswith(f"system: Be brief.\n\n{note}<|end|>user: Hi")
-    assert tokens.count(tokenizer.added["<|end|>"]) == 2
+    assert tokenizer.decode(tokens).startswith(f"system: Be brief.\n\n{note}<|eos|>user: Hi")
+    assert tokens.count(tokenizer.added["<|eos|>"]) == 2
     assert tokenizer.decode(prompt(HI, RECORD)).startswith("user: Hi")
     pasted = [{"role": "user", "content": json.dumps(described)}]
     assert tokenizer.decode(prompt(pasted, described)).startswith("user: ")

@@ -15,7 +15,6 @@ from lastword.engine.loop import Engine
 from lastword.engine.preparer import Preparer
 from lastword.engine.tokenizer import Tokenizer, _byte_level_table
 from lastword.formats.conversation import Conversations
-from lastword.formats.records import format_named
 from lastword.formats.template import Template
 from lastword.runners.cpu import instructions
 from lastword.runners.cpu.layout import padded
@@ -23,13 +22,14 @@ from lastword.runners.cpu.logits import HostLogits
 from lastword.runners.cpu.native import kernels_for
 from lastword.runners.interface import Capacity
 from lastword.settings import EngineSettings
+from tests.support.turns import RECORDS
 
-EOS, CONTROL, START = "<|end|>", "<|control|>", "<|start|>"
+EOS, CONTROL, START = "<|eos|>", "<|control|>", "<|reply|>"
 """A reply begins after the last START in the prompt."""
 MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 TEMPLATE = (
-    "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|start|>{{ opening }}{% endif %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}<|eos|>{% endfor %}"
+    "{% if add_generation_prompt %}<|reply|>{{ opening }}{% endif %}"
 )
 _SPELLING = {byte: chr(code) for code, byte in _byte_level_table().items()}
 
@@ -154,9 +154,7 @@ def scripted(
     runner = saying(script, delay=delay)
     draft_model = draft and DraftModel(saying(draft, delay=0), len(tokenizer.pieces), context)
     template = Template(TEMPLATE, {"opening": opening})
-    conversations = Conversations(
-        template, tokenizer.added, [EOS, CONTROL, START], format_named(format)
-    )
+    conversations = Conversations(template, tokenizer.added, [EOS, CONTROL, START], RECORDS[format])
     engine = Engine(runner, EngineSettings(**settings), budget, draft_model)
     eos = {tokenizer.added[EOS]}
     preparer = Preparer(

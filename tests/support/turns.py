@@ -5,8 +5,18 @@ from msgspec.structs import replace
 
 from lastword.core.events import Cause, Ending, Failure
 from lastword.core.fold import Fold
+from lastword.core.markup import Markup
 from lastword.core.request import Generation, Request
 from lastword.core.turn import Turn
+from lastword.formats.records import FORMATS
+from tests.support.corpus import DERIVED
+
+RECORDS = FORMATS | DERIVED
+
+
+def markup_of(record, tools, **more):
+    parts = {"calls": record.calls, "wrapper": record.wrapper, "channels": record.channels}
+    return Markup(record.reasoning, tools=tools, **parts, **more)
 
 
 def cut(text, points):

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, aclosing
 
 from lastword.backends.model import Stream
 from lastword.core.errors import RequestError
-from lastword.core.events import Detections, End, Event, Extra, Usage
+from lastword.core.events import Detections, End, Event, Extra, Notice, Usage
 
 
 async def first_to_begin(
@@ -41,7 +41,9 @@ async def _opening(stream: Stream) -> list[Event]:
     events: list[Event] = []
     async for batch in stream:
         events += batch
-        shown = next((e for e in batch if not isinstance(e, Usage | Extra | Detections)), None)
+        shown = next(
+            (e for e in batch if not isinstance(e, Usage | Extra | Detections | Notice)), None
+        )
         if isinstance(shown, End) and shown.error:
             raise shown.error
         if shown:

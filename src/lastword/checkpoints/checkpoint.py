@@ -11,6 +11,9 @@ from lastword.core.errors import ModelError
 
 Array: TypeAlias = NDArray[Any]
 
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+"""The chat template for conversations with tools, in a model that has a second one for them."""
+
 
 class Groups(NamedTuple):
     """Rows in groups of 32 weights. A weight is `scale * code - minimum`."""
@@ -44,7 +47,7 @@ class Checkpoint(Protocol):
         """Changes when the weights do."""
 
     def text(self, name: str) -> str | None:
-        """The text of `tokenizer.json` or `chat_template.jinja`."""
+        """The text of `tokenizer.json` or of a chat template."""
 
     def settings(self, name: str) -> dict[str, Any]:
         """A JSON file's object, or an empty one if the model has no such file."""

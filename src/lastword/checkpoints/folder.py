@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lastword.checkpoints import hub
+from lastword.checkpoints.checkpoint import TOOL_TEMPLATE
 from lastword.core.errors import ModelError
 
 INDEX = "model.safetensors.index.json"
@@ -16,6 +17,8 @@ _SETTINGS = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    TOOL_TEMPLATE,
     INDEX,
     ADAPTER_CONFIG,
 ]

@@ -1,58 +1,44 @@
 """Readers for a call's arguments. Each sends them to a sink as JSON text, as they arrive."""
 
-import json
 import re
 
 import msgspec
 
 from lastword.core.cursor import SPACE, Cursor, Parser, Sink
 from lastword.core.events import Json
+from lastword.core.literals import python_as_json
+from lastword.core.scanning import (
+    PYTHON_WORDS,
+    SCALAR,
+    MalformedError,
+    escaping,
+    expect,
+    forward,
+    next_character,
+    quoted,
+    take_run,
+)
 from lastword.core.schemas.alternatives import Alternatives, type_of
 from lastword.core.schemas.schema import TYPES, schema_of
-from lastword.core.syntax import Tags
+from lastword.core.syntax import TYPE, Tags
 
 _STRING_RUN = re.compile(r'[^"\\]+')
 _OUTSIDE_STRINGS = re.compile(r'[^"{}\[\]<`]+')
-_SCALAR = re.compile(r"[\w.+-]+")
-PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-
-
-class MalformedError(Exception):
-    """The text does not go on as a call must. It may simply have ended: see `Cursor.exhausted`."""
-
-
-def expect(cursor: Cursor, literal: str) -> Parser[None]:
-    if not (yield from cursor.accept(literal)):
-        raise MalformedError
-
-
-def _next(cursor: Cursor) -> Parser[str]:
-    if not (character := (yield from cursor.peek())):
-        raise MalformedError
-    return character
-
-
-def _forward(cursor: Cursor, sink: Sink, run: re.Pattern[str] | None = None) -> Parser[str]:
-    """Pass on a run of characters if one comes next, or else one character."""
-    yield from _next(cursor)
-    start = cursor.position
-    piece = (run and cursor.match(run)) or cursor.take(1)
-    sink(piece, start)
-    return piece
+_KEY_END = re.compile(f"[^>{TYPE}]*>?")
 
 
 def json_value(cursor: Cursor, sink: Sink) -> Parser[None]:
     """One value as it is written. This finds its end; it does not check what is inside."""
     yield from cursor.skip(SPACE)
-    if (yield from _next(cursor)) not in '"{[':
-        while _SCALAR.match((yield from _next(cursor))):
-            yield from _forward(cursor, sink, _SCALAR)
+    if (yield from next_character(cursor)) not in '"{[':
+        while SCALAR.match((yield from next_character(cursor))):
+            yield from forward(cursor, sink, SCALAR)
         return
     depth = 0
     while True:
-        if (yield from _next(cursor)) in "<`":  # Markup: the value was never closed.
+        if (yield from next_character(cursor)) in "<`":  # Markup: the value was never closed.
             raise MalformedError
-        piece = yield from _forward(cursor, sink, _OUTSIDE_STRINGS)
+        piece = yield from forward(cursor, sink, _OUTSIDE_STRINGS)
         if piece in ("{", "["):
             depth += 1
         elif piece in ("}", "]"):
@@ -64,21 +50,21 @@ def json_value(cursor: Cursor, sink: Sink) -> Parser[None]:
 
 
 def _rest_of_string(cursor: Cursor, sink: Sink) -> Parser[None]:
-    while (piece := (yield from _forward(cursor, sink, _STRING_RUN))) != '"':
+    while (piece := (yield from forward(cursor, sink, _STRING_RUN))) != '"':
         if piece == "\\":
-            yield from _forward(cursor, sink)
+            yield from forward(cursor, sink)
 
 
 def unescaped_string(cursor: Cursor, sink: Sink) -> Parser[None]:
     """The text that a JSON string stands for."""
     yield from expect(cursor, '"')
-    while (character := (yield from _next(cursor))) != '"':
+    while (character := (yield from next_character(cursor))) != '"':
         if character != "\\":
-            yield from _forward(cursor, sink, _STRING_RUN)
+            yield from forward(cursor, sink, _STRING_RUN)
             continue
         start, escape = cursor.position, ""
         while len(escape) < _escape_length(escape):
-            yield from _next(cursor)
+            yield from next_character(cursor)
             escape += cursor.take(1)
         try:
             sink(msgspec.json.decode(f'"{escape}"'), start)
@@ -96,7 +82,7 @@ def _escape_length(start: str) -> int:
 def json_arguments(cursor: Cursor, sink: Sink) -> Parser[None]:
     """An object, or a string that holds one."""
     yield from cursor.skip(SPACE)
-    match (yield from _next(cursor)):
+    match (yield from next_character(cursor)):
         case '"':
             yield from unescaped_string(cursor, sink)
         case "{":
@@ -110,39 +96,46 @@ def tagged_arguments(cursor: Cursor, sink: Sink, tags: Tags, schema: Json) -> Pa
     alternatives = Alternatives(schema_of(schema))
     before_member = "{"
     while (yield from cursor.accept(tags.before_key)):
-        key = yield from _tagged_key(cursor, tags)
-        sink(f"{before_member}{_quoted(key)}: ", cursor.position - 1)
-        yield from _tagged_value(cursor, sink, tags, alternatives.argument_types(key))
+        key, type_word = yield from _tagged_key(cursor, tags)
+        sink(f"{before_member}{quoted(key)}: ", cursor.position - 1)
+        types = _as_marked(alternatives.argument_types(key), tags, type_word)
+        yield from _tagged_value(cursor, sink, tags, types)
         before_member = ", "
     if cursor.exhausted:
         raise MalformedError
     sink("{}" if before_member == "{" else "}", cursor.position - 1)
 
 
-def _tagged_key(cursor: Cursor, tags: Tags) -> Parser[str]:
-    """A key, and the markup up to its value. The key ends at the first tag of that markup."""
-    first_tag, bracket, rest = tags.before_value.partition(">")
-    key = yield from _collect(cursor, first_tag + bracket, 0)
+def _tagged_key(cursor: Cursor, tags: Tags) -> Parser[tuple[str, str]]:
+    """A key, and the word for its value's type. The key ends at the first tag that follows it."""
+    key_end: str = _KEY_END.findall(tags.before_value)[0]
+    key = yield from _collect(cursor, key_end, 0)
+    rest, type_word = tags.before_value.removeprefix(key_end), ""
+    if rest.startswith(TYPE):
+        rest, type_word = rest[1:], (yield from take_run(cursor, SCALAR))
     yield from expect(cursor, rest)
-    if tags.before_value.endswith("\n") and (yield from _next(cursor)) == "\n":
+    if tags.before_value.endswith("\n") and (yield from next_character(cursor)) == "\n":
         cursor.take(1)
-    return key
+    return key, type_word
+
+
+def _as_marked(types: set[str], tags: Tags, type_word: str) -> set[str]:
+    """Where the schema allows several types, the model's own word chooses among them."""
+    return types & {kind for kind, word in tags.type_words if word == type_word} or types
 
 
 def _tagged_value(cursor: Cursor, sink: Sink, tags: Tags, types: set[str]) -> Parser[None]:
     """A value that can only be a string is streamed. Any other must be whole to show its type."""
     closer = tags.after_value.strip("\n")
     newlines = 1 if tags.after_value.startswith("\n") else 0
+    if tags.escape and (yield from cursor.accept_marker(tags.escape[0])):
+        closer, newlines, types = tags.escape[1] + closer, 0, {"string"}
     if types != {"string"}:
         start = cursor.position
         sink(_typed((yield from _collect(cursor, closer, newlines)), types), start)
         return
-
-    def escaping(text: str, start: int) -> None:
-        sink(_quoted(text)[1:-1], start)
-
     sink('"', cursor.position - 1)
-    if not (yield from cursor.value_until(closer, escaping, newlines)):
+    if not (yield from cursor.value_until(closer, escaping(sink), newlines)):
         raise MalformedError
     sink('"', cursor.position - 1)
 
@@ -154,18 +147,24 @@ def _collect(cursor: Cursor, closer: str, newlines: int) -> Parser[str]:
     return "".join(pieces)
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
 def _typed(raw: str, types: set[str]) -> str:
     """A raw value as JSON: itself if it reads as a type that the schema allows, else a string."""
     text = PYTHON_WORDS.get(raw.strip(), raw.strip())
-    try:
-        kind = type_of(msgspec.json.decode(text))
-    except (msgspec.DecodeError, RecursionError):
-        return _quoted(raw)
+    kind = _type_in(text)
+    if not kind and text.startswith(("[", "{")):  # Some templates print these as Python does.
+        text = python_as_json(text) or text
+        kind = _type_in(text)
+    if not kind:
+        return quoted(raw)
     is_untyped = types == set(TYPES)
     if is_untyped or "string" not in types:
         return text
-    return text if kind in types and kind != "string" else _quoted(raw)
+    return text if kind in types and kind != "string" else quoted(raw)
+
+
+def _type_in(text: str) -> str | None:
+    """None if the text is not JSON."""
+    try:
+        return type_of(msgspec.json.decode(text))
+    except (msgspec.DecodeError, RecursionError):
+        return None

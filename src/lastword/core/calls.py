@@ -3,19 +3,15 @@
 import re
 from collections.abc import Callable, Sequence
 
-from lastword.core.arguments import (
-    MalformedError,
-    expect,
-    json_arguments,
-    json_value,
-    tagged_arguments,
-)
+from lastword.core.arguments import json_arguments, json_value, tagged_arguments
 from lastword.core.cursor import SPACE, Cursor, Parser
 from lastword.core.limits import TOOL_NAME
+from lastword.core.literals import LiteralReader
 from lastword.core.request import Tool, whole_object
+from lastword.core.scanning import MalformedError, expect
 from lastword.core.spans import Span, SpanKind
 from lastword.core.states import AfterArguments, BeforeName, InArguments, InName, State
-from lastword.core.syntax import Body, CallSyntax, Tags
+from lastword.core.syntax import Body, CallSyntax, Literals, Tags
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _HARMLESS_KEYS = ("type", "id")
@@ -52,6 +48,20 @@ class CallReader:
         self._enter(BeforeName())
         yield from expect(cursor, syntax.head)
         yield from self._call()
+        yield from self._later_calls()
+
+    def message(self, tool: Tool) -> Parser[None]:
+        """The text of a message whose header has named a tool."""
+        cursor, syntax = self._cursor, self._syntax
+        self._arguments, self._has_arguments = [], False
+        self._announce(tool, cursor.position - 1)
+        name = tool.name if syntax.has_name else ""
+        yield from expect(cursor, syntax.start + syntax.before_name + name)
+        yield from self._after_name(tool)
+        yield from self._later_calls()
+
+    def _later_calls(self) -> Parser[None]:
+        syntax = self._syntax
         each_call_has_an_opener = syntax.between.endswith(syntax.opener)
         while not each_call_has_an_opener and (yield from self._has_next_call()):
             self._enter(BeforeName())
@@ -64,10 +74,11 @@ class CallReader:
                 return False
             yield from expect(cursor, syntax.between)
             return True
-        # With no closer, only the start of another object shows that the separator is not text.
-        if (yield from cursor.accept(syntax.between + "{")):
-            cursor.rewind(cursor.position - 1)
-            return True
+        # With no closer, only the start of another call shows that the separator is not text.
+        start, call = cursor.position, "{" if syntax.body is Body.OBJECT else syntax.before_name
+        if (yield from cursor.accept(syntax.between + call)):
+            cursor.rewind(start)
+            return (yield from cursor.accept(syntax.between))
         if cursor.exhausted:
             raise MalformedError
         return False
@@ -81,24 +92,34 @@ class CallReader:
             return
         yield from expect(cursor, syntax.before_name)
         yield from cursor.skip(SPACE)
-        tool = yield from self._name()
+        yield from self._after_name((yield from self._name()))
+
+    def _after_name(self, tool: Tool) -> Parser[None]:
+        cursor, syntax = self._cursor, self._syntax
+        yield from cursor.accept(syntax.label)
         yield from expect(cursor, syntax.after_name)
-        if isinstance(syntax.body, Tags):
-            yield from tagged_arguments(cursor, self._argument, syntax.body, tool.parameters or {})
-        else:
-            yield from json_arguments(cursor, self._argument)
+        match syntax.body:
+            case Tags() as tags:
+                yield from tagged_arguments(cursor, self._argument, tags, tool.parameters or {})
+            case Literals() as notation:
+                yield from LiteralReader(cursor, self._argument, notation).arguments()
+            case Body():
+                yield from json_arguments(cursor, self._argument)
         self._finish_arguments()
         yield from expect(cursor, syntax.after_arguments)
 
     def _name(self, terminator: str = "") -> Parser[Tool]:
         """Read an offered tool's name, and announce the call."""
         cursor = self._cursor
-        start, name = cursor.position, ""
+        start, name, candidates = cursor.position, "", list(self._tools)
         self._enter(InName(name, self._has_arguments))
         while TOOL_NAME.match(following := (yield from cursor.peek())):
-            name += cursor.match(TOOL_NAME)
+            candidates = [offered for offered in candidates if offered.startswith(name + following)]
+            if not candidates and self._syntax.label.startswith(following):
+                break
+            name += cursor.take(1)
             self._enter(InName(name, self._has_arguments))
-            if not any(offered.startswith(name) for offered in self._tools):
+            if not candidates:
                 raise MalformedError
         tool = self._tools.get(name)
         is_terminated = bool(following) and following.startswith(terminator)
@@ -106,10 +127,14 @@ class CallReader:
             raise MalformedError
         if tool.strict and self._has_arguments:  # No grammar was there to hold them to the schema.
             raise MalformedError
-        self._tool = tool
-        self._enter(AfterArguments() if self._has_arguments else InArguments(name, cursor.position))
-        self._emit(Span(SpanKind.NAME, name, start))
+        self._announce(tool, start)
         return tool
+
+    def _announce(self, tool: Tool, start: int) -> None:
+        self._tool = tool
+        in_arguments = InArguments(tool.name, self._cursor.position)
+        self._enter(AfterArguments() if self._has_arguments else in_arguments)
+        self._emit(Span(SpanKind.NAME, tool.name, start))
 
     def _argument(self, text: str, start: int) -> None:
         self._arguments.append(text)

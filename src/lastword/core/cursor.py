@@ -17,6 +17,7 @@ from functools import lru_cache
 from typing import TypeAlias, TypeVar
 
 from lastword.core.matcher import Matcher
+from lastword.core.syntax import ID, INDEX
 
 T = TypeVar("T")
 Parser: TypeAlias = Generator[None, None, T]
@@ -27,13 +28,17 @@ Sink: TypeAlias = Callable[[str, int], None]
 NEWLINES = re.compile(r"\n*")
 SPACE = re.compile(r"[ \t\r\n]*")
 
+_SLOT_WORD = re.compile(r"[\w-]*")
 _ANY_NUMBER = sys.maxsize
 _matcher = lru_cache(maxsize=256)(Matcher)
 
 
 class Cursor:
     def __init__(self, token_markers: Collection[str] = ()) -> None:
-        """`token_markers` count only where they were pushed as a token, not where spelled out."""
+        """`token_markers` count only where they were pushed as a token, not where spelled out.
+
+        So does a longer marker that holds one, such as `<|channel>thought`.
+        """
         self.exhausted = False
         """A read has run into the end of the whole text."""
         self.marker_start = 0
@@ -52,6 +57,14 @@ class Cursor:
     @property
     def position(self) -> int:
         return self._base + self._at
+
+    @property
+    def is_closed(self) -> bool:
+        return self._is_closed
+
+    def unread(self, most: int) -> str:
+        """The next characters, of those that have arrived."""
+        return self._text[self._at : self._at + most]
 
     def push(self, text: str, *, token: bool = False) -> None:
         if self._at:
@@ -84,10 +97,10 @@ class Cursor:
     def has_marker_since(self, marker: str, position: int) -> tuple[bool, int]:
         """Whether a marker has come from a position on, and from where to ask the next time."""
         text = self.since(position)
-        found = marker in text
-        if found and marker in self._token_markers:
-            found = any(self._tokens.get(position + at) == marker for at in range(len(text)))
-        return found, position + max(len(text) - len(marker) + 1, 0)
+        at = text.find(marker)
+        while at >= 0 and not self._has_its_tokens(marker, position + at):
+            at = text.find(marker, at + 1)
+        return at >= 0, position + max(len(text) - len(marker) + 1, 0)
 
     def take(self, count: int) -> str:
         """Pass over characters that have arrived."""
@@ -120,6 +133,9 @@ class Cursor:
         start = self.position
         for character in "".join(literal.split()):
             yield from self.skip(SPACE)
+            if character in (ID, INDEX):
+                yield from self.skip(_SLOT_WORD)
+                continue
             if (yield from self.peek()) != character:
                 exhausted = self.exhausted
                 self.rewind(start)
@@ -139,7 +155,11 @@ class Cursor:
                 if not marker.startswith(self._text[self._at :]):
                     break
                 yield
+            if self._ends_within(marker, self._at):
+                self.skip_rest()
+                return True
             found = self._text.startswith(marker, self._at)
+            found = found and self._has_its_tokens(marker, self.position)
         if found:
             self._at += len(marker)
         return found
@@ -166,7 +186,10 @@ class Cursor:
         held_newlines = 0
         while True:
             is_flushing = self._is_closed and not is_value
-            end, marker = spelled.find(self._text, self._at, final=is_flushing)
+            end, marker = self._find_spelled(spelled, final=is_flushing)
+            if is_flushing and not marker and self._tokens:
+                held, _ = self._find_spelled(spelled, final=False)
+                end = held if any(self._ends_within(each, held) for each in markers) else end
             for candidate in as_tokens:
                 if 0 <= (index := self._find_token(candidate)) <= end:
                     end, marker = index, candidate
@@ -185,8 +208,32 @@ class Cursor:
                 return self.take(len(marker))
             if self._is_closed:
                 self.exhausted = True
+                if is_flushing:
+                    self.skip_rest()
                 return ""
             yield
+
+    def _find_spelled(self, matcher: Matcher, *, final: bool) -> tuple[int, str | None]:
+        at, marker = matcher.find(self._text, self._at, final=final)
+        while marker and not self._has_its_tokens(marker, self._base + at):
+            at, marker = matcher.find(self._text, at + 1, final=final)
+        return at, marker
+
+    def _has_its_tokens(self, marker: str, position: int) -> bool:
+        """Whether each token that a marker holds came as that token."""
+        return all(
+            self._tokens.get(position + marker.index(token)) == token
+            for token in self._token_markers
+            if token in marker
+        )
+
+    def _ends_within(self, marker: str, at: int) -> bool:
+        """Whether all the text ends part of the way through a marker, after one of its tokens."""
+        if not self._is_closed or len(self._text) - at >= len(marker):
+            return False
+        rest, position = self._text[at:], self._base + at
+        has_token = any(position + offset in self._tokens for offset in range(len(rest)))
+        return has_token and marker.startswith(rest)
 
     def _find_token(self, marker: str) -> int:
         at = self._text.find(marker, self._at)

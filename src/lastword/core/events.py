@@ -212,6 +212,14 @@ class Detections(_Event, frozen=True):
     """Where that text starts in its field. None if it is a whole text that has already been sent."""
 
 
+class Notice(_Event, frozen=True):
+    """A warning about the whole reply: part of the request could not be used as it was sent."""
+
+    code: str
+    message: str
+    choice: int = 0
+
+
 class End(_Event, frozen=True):
     choice: int
     ending: Ending
@@ -231,5 +239,6 @@ Content: TypeAlias = (
     | Logprobs
     | Extra
     | Detections
+    | Notice
 )
 Event: TypeAlias = Content | Token | End | Usage

@@ -19,6 +19,7 @@ from lastword.core.events import (
     Ending,
     Event,
     Logprobs,
+    Notice,
     Reasoning,
     Refusal,
     Text,
@@ -64,6 +65,10 @@ class Result(Choice):
 
     choices: list[Choice] = field(repr=False)
     usage: Usage
+
+    @property
+    def warnings(self) -> list[Notice]:
+        return [event for event in self.events if isinstance(event, Notice)]
 
     def replay(self) -> list[Event]:
         """Events that fold to this result."""

@@ -1,10 +1,10 @@
 """Which markers a turn's raw text can hold."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lastword.core.request import Request, Tool
-from lastword.core.syntax import CallSyntax, Format, ReasoningSyntax
+from lastword.core.syntax import CallSyntax, Channels, Format, ReasoningSyntax, Wrapper
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,14 @@ class Markup:
     """The answer follows a grammar, so a marker inside it is text."""
     token_markers: Collection[str] = ()
     """Markers that count only as their own token, and not where they are spelled out."""
+    wrapper: Wrapper | None = None
+    channels: Channels | None = None
+    starts_in_answer: bool = False
+    """The prompt has begun the answer, though reasoning may still come later."""
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.reasoning or self.calls or self.wrapper)
 
     @classmethod
     def of(
@@ -35,9 +43,14 @@ class Markup:
     ) -> "Markup":
         """`added_tokens` are the spellings that the tokenizer has a token of its own for."""
         tools = request.callable_tools
-        reasoning = format_.reasoning if may_reason else None
+        reasoning, wrapper = format_.reasoning, format_.wrapper
+        if not may_reason and not (reasoning and reasoning.recurs):
+            reasoning = None
+        if wrapper and wrapper.is_prompted and not reasoning:
+            wrapper = None
         calls = format_.calls if tools else None
-        markers = Format(format_.name, reasoning, calls).markers if added_tokens else ()
+        in_use = replace(format_, reasoning=reasoning, calls=calls, wrapper=wrapper)
+        markers = in_use.markers if added_tokens else ()
         return cls(
             reasoning=reasoning,
             starts_open=starts_open,
@@ -46,4 +59,7 @@ class Markup:
             parallel_calls=request.generation.parallel_calls,
             constrained=request.generation.constraint is not None,
             token_markers={marker for marker in markers if marker in added_tokens},
+            wrapper=wrapper,
+            channels=format_.channels,
+            starts_in_answer=not may_reason,
         )

@@ -1,7 +1,8 @@
 """Splitting a model's raw text into reasoning, answer and calls, as it arrives.
 
-The parser is one generator, `_turn`, which reads as if it had the whole text and is suspended
-whenever the cursor needs more. So these always hold:
+The parser is one generator, which reads as if it had the whole text and is suspended whenever the
+cursor needs more: `_messages` for a format with channels, and `_turn` for any other.
+So these always hold:
 
 - The spans do not depend on how the text was cut into pieces.
 - A span is never taken back. Text that may yet prove to be a marker, or the start of a call, waits.
@@ -12,10 +13,12 @@ For example, pushing `<think>Hm.</th` gives the reasoning `Hm.`, and holds `</th
 gives the answer `Yes`, while `ree` would have given the reasoning `</three`.
 """
 
-from lastword.core.arguments import MalformedError
 from lastword.core.calls import CallReader
 from lastword.core.cursor import NEWLINES, SPACE, Cursor, Parser, Sink
+from lastword.core.headers import HeaderReader, Unfinished
 from lastword.core.markup import Markup
+from lastword.core.request import Tool
+from lastword.core.scanning import MalformedError
 from lastword.core.spans import Span, SpanKind
 from lastword.core.states import (
     TRANSITIONS,
@@ -23,12 +26,13 @@ from lastword.core.states import (
     CutBeforeName,
     InAnswer,
     InArguments,
+    InHeader,
     InName,
     InReasoning,
     Malformed,
     State,
 )
-from lastword.core.syntax import CallSyntax, ReasoningSyntax
+from lastword.core.syntax import CallSyntax, Channels, ReasoningSyntax
 
 
 class Splitter:
@@ -41,7 +45,7 @@ class Splitter:
         self._is_from_grammar = False
         self._was_cut = False
         self._spans: list[Span] = []
-        self._parser = self._turn()
+        self._parser = self._messages(markup.channels) if markup.channels else self._turn()
         next(self._parser, None)
 
     @property
@@ -81,6 +85,7 @@ class Splitter:
     def _enter(self, state: State) -> None:
         assert type(state) in TRANSITIONS[type(self._state)], (self._state, state)
         self._state = state
+        self._has_reasoned |= isinstance(state, InReasoning)
 
     def _emit(self, span: Span) -> None:
         if span.kind is SpanKind.NAME:
@@ -93,30 +98,96 @@ class Splitter:
     def _emit_answer(self, text: str, start: int) -> None:
         self._spans.append(Span(SpanKind.ANSWER, text, start))
 
+    def _messages(self, channels: Channels) -> Parser[None]:
+        cursor, markup = self._cursor, self._markup
+        headers, lead = HeaderReader(cursor, markup, channels), ""
+        said: set[SpanKind] = set()
+        kind: SpanKind | Tool | Unfinished | None = None
+        if markup.starts_open or markup.starts_in_answer:
+            kind = SpanKind.REASONING if markup.starts_open else SpanKind.ANSWER
+        while True:
+            if isinstance(kind, SpanKind):
+                if not (end := (yield from self._message_text(kind, channels, said))):
+                    return
+                lead = "" if end == channels.start else channels.start
+            elif isinstance(kind, Tool):
+                if not (yield from self._message_calls(kind)):
+                    return
+                lead = channels.separator
+            self._enter(InHeader(lead))
+            if kind:
+                yield from headers.skip_end()
+            header = yield from headers.read()
+            kind = headers.meaning(header, is_first=not kind, was_cut=self._was_cut)
+            if isinstance(kind, Unfinished):
+                if kind.is_of_call and self._was_cut:
+                    self._enter(CutBeforeName())
+                return
+
+    def _message_text(self, kind: SpanKind, channels: Channels, said: set[SpanKind]) -> Parser[str]:
+        """Read to the message's end, and return that. A newline parts two messages of one kind."""
+        self._enter(InReasoning() if kind is SpanKind.REASONING else InAnswer())
+        is_bound = kind is SpanKind.ANSWER and self._markup.constrained
+        needs_newline = kind in said
+
+        def sink(text: str, start: int) -> None:
+            nonlocal needs_newline
+            if needs_newline:
+                self._emit(Span(kind, "\n", start - 1))
+                needs_newline = False
+            said.add(kind)
+            self._emit(Span(kind, text, start))
+
+        # A grammar cannot write a marker token, and what it spells out is text.
+        ends = (*channels.ends, channels.start)
+        return self._cursor.until(() if is_bound and self._markup.token_markers else ends, sink)
+
+    def _message_calls(self, tool: Tool) -> Parser[bool]:
+        """Read a message to a tool, and return whether the turn can go on."""
+        markup = self._markup
+        assert markup.calls
+        reader = CallReader(self._cursor, markup.calls, markup.tools, self._emit, self._enter)
+        try:
+            yield from reader.message(tool)
+        except MalformedError:
+            self._after_announced_call_stopped()
+            return False
+        return True
+
     def _turn(self) -> Parser[None]:
         cursor, markup = self._cursor, self._markup
-        reasoning = markup.reasoning
-        if reasoning and (markup.starts_open or (yield from self._opens_reasoning(reasoning))):
-            self._enter(InReasoning())
-            self._has_reasoned = True
-            if not (yield from self._reasoning(reasoning)):
+        reasoning = None if markup.starts_in_answer else markup.reasoning
+        if reasoning and (markup.starts_open or (yield from self._opens(reasoning.opener))):
+            if not (yield from self._block(reasoning)):
                 return
-        self._enter(InAnswer())
-        if self._has_reasoned:
-            # Newlines only separate the closer from the answer, unless a grammar asked for them.
-            while (yield from cursor.peek()) == "\n" and not self._is_from_grammar:
-                cursor.take(1)
-        if markup.calls and markup.tools:
-            yield from self._answer_with_calls(markup.calls)
+        else:
+            self._enter(InAnswer())
+        yield from self._answer()
         if isinstance(self._state, InAnswer):
             yield from cursor.until((), self._emit_answer)
 
-    def _opens_reasoning(self, reasoning: ReasoningSyntax) -> Parser[bool]:
-        yield from self._cursor.skip(NEWLINES)
-        if (yield from self._cursor.accept_marker(reasoning.opener)):
+    def _opens(self, opener: str) -> Parser[bool]:
+        """Take an opener and the newlines before it, or else nothing."""
+        cursor, start = self._cursor, self._cursor.position
+        yield from cursor.skip(NEWLINES)
+        if (yield from cursor.accept_marker(opener)):
             return True
-        self._cursor.rewind(0)
+        cursor.rewind(start)
         return False
+
+    def _block(self, reasoning: ReasoningSyntax) -> Parser[bool]:
+        """Read reasoning up to the answer, and return whether it got there."""
+        self._enter(InReasoning())
+        if not (yield from self._reasoning(reasoning)):
+            return False
+        self._enter(InAnswer())
+        yield from self._skip_separator()
+        return True
+
+    def _skip_separator(self) -> Parser[None]:
+        """Newlines only separate a marker from the answer, unless a grammar asked for them."""
+        while (yield from self._cursor.peek()) == "\n" and not self._is_from_grammar:
+            self._cursor.take(1)
 
     def _reasoning(self, reasoning: ReasoningSyntax) -> Parser[bool]:
         """Read the block, and return whether it was closed."""
@@ -174,21 +245,52 @@ class Splitter:
         too_many = len(names) > 1 and not markup.parallel_calls
         return model_ended_turn and not any_is_strict and not too_many
 
-    def _answer_with_calls(self, syntax: CallSyntax) -> Parser[None]:
-        cursor = self._cursor
-        reader = CallReader(cursor, syntax, self._markup.tools, self._emit, self._enter)
-        if syntax.bare:
+    def _answer(self) -> Parser[None]:
+        """Read for as long as markup can come. Whatever is left is plain text."""
+        cursor, markup = self._cursor, self._markup
+        closers = yield from self._open_wrapper()
+        syntax = markup.calls if markup.tools else None
+        reader = syntax and CallReader(cursor, syntax, markup.tools, self._emit, self._enter)
+        if syntax and reader and syntax.bare:
             yield from self._run_of_calls(reader, cursor.position, has_opener=False)
-        if self._markup.constrained and isinstance(self._state, InAnswer):
+        if markup.constrained and isinstance(self._state, InAnswer):
             # Under a grammar the reply is either calls or the constrained text, never a mixture.
             start = cursor.position
-            has_opener = yield from cursor.accept_marker(syntax.opener)
-            if not (has_opener and (yield from self._run_of_calls(reader, start))):
+            has_opener = syntax and (yield from cursor.accept_marker(syntax.opener))
+            if not (reader and has_opener and (yield from self._run_of_calls(reader, start))):
                 return
+        recurring = markup.reasoning if markup.reasoning and markup.reasoning.recurs else None
+        markers = (*(each.opener for each in (syntax, recurring) if each), *closers)
         while isinstance(self._state, InAnswer):
-            if not (yield from cursor.until((syntax.opener,), self._emit_answer)):
+            if not (marker := (yield from cursor.until(markers, self._emit_answer))):
                 return
-            yield from self._run_of_calls(reader, cursor.marker_start)
+            if marker in closers:
+                yield from self._close_wrapper(syntax)
+            elif recurring and marker == recurring.opener:
+                yield from self._block(recurring)
+            elif reader:
+                yield from self._run_of_calls(reader, cursor.marker_start)
+
+    def _open_wrapper(self) -> Parser[tuple[str, ...]]:
+        """Take the opener of the answer's wrapper, and return the closers to look for."""
+        markup, wrapper = self._markup, self._markup.wrapper
+        if not wrapper or (wrapper.is_prompted and not (self._has_reasoned or markup.constrained)):
+            return ()
+        if (yield from self._opens(wrapper.opener)):
+            yield from self._skip_separator()
+        return wrapper.closers
+
+    def _close_wrapper(self, syntax: CallSyntax | None) -> Parser[None]:
+        cursor, wrapper = self._cursor, self._markup.wrapper
+        start, end = cursor.marker_start, cursor.position
+        yield from cursor.skip(SPACE)
+        if not (wrapper and wrapper.is_prompted and (yield from cursor.peek())):
+            return
+        following = cursor.position
+        if syntax and (yield from cursor.accept_marker(syntax.opener)):
+            cursor.rewind(following)
+        else:
+            self._give_back(start, end, self._emit_answer)
 
     def _run_of_calls(
         self, reader: CallReader, opener_start: int, *, has_opener: bool = True
@@ -230,7 +332,7 @@ class Splitter:
         return self._cursor.exhausted and self._was_cut and looks_like_a_call
 
     def _give_back(self, opener_start: int, opener_end: int, sink: Sink) -> None:
-        """An opener led to no call: it is text, and what follows it is read again."""
+        """A marker proved to be none: it is text, and what follows it is read again."""
         self._cursor.rewind(opener_start)
         if opener_end > opener_start:
             sink(self._cursor.take(opener_end - opener_start), opener_start)

@@ -18,6 +18,14 @@ class AtStart:
 
 
 @dataclass(frozen=True)
+class InHeader:
+    """In a format with channels: the model is saying who its next message is for."""
+
+    lead: str
+    """The markup that is due before the header: the last message's end, and this one's start."""
+
+
+@dataclass(frozen=True)
 class InReasoning:
     """Also while a call is drafted there, since only the end of the turn can make that count."""
 
@@ -64,19 +72,20 @@ class Malformed:
 
 
 InCall: TypeAlias = BeforeName | InName | InArguments | AfterArguments
-State: TypeAlias = AtStart | InReasoning | InAnswer | InCall | CutBeforeName | Malformed
+State: TypeAlias = AtStart | InHeader | InReasoning | InAnswer | InCall | CutBeforeName | Malformed
 
 TRANSITIONS: dict[type[State], set[type[State]]] = {
-    AtStart: {InReasoning, InAnswer},
-    InReasoning: {InAnswer},
-    InAnswer: {BeforeName},
+    AtStart: {InHeader, InReasoning, InAnswer},
+    InHeader: {InReasoning, InAnswer, InArguments, CutBeforeName},
+    InReasoning: {InHeader, InAnswer},
+    InAnswer: {InHeader, InReasoning, BeforeName},
     # Before a name, a call that goes wrong is given back as text. It is malformed only if an earlier
     # call of the same run has been announced, and so the run's markup is already gone.
     BeforeName: {InName, InAnswer, CutBeforeName, Malformed},
     InName: {InName, InArguments, AfterArguments, InAnswer, CutBeforeName, Malformed},
     # A call that the limit cuts keeps its raw prefix, and the turn is back in its answer.
     InArguments: {AfterArguments, InAnswer, Malformed},
-    AfterArguments: {BeforeName, InAnswer, Malformed},
+    AfterArguments: {InHeader, BeforeName, InAnswer, Malformed},
     CutBeforeName: set(),
     Malformed: set(),
 }

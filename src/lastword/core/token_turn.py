@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from lastword.core.events import Cause, Ending, Event, Logprobs, Token, TokenLogprob
 from lastword.core.markup import Markup
 from lastword.core.request import Request
-from lastword.core.states import InCall, InReasoning
+from lastword.core.states import AtStart, InCall, InHeader, InReasoning
 from lastword.core.turn import Turn
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -43,6 +43,8 @@ class TokenTurn:
         self.turn = Turn(choice, request, markup, out, is_guided=True)
         self.count = 0
         self.reasoning_count = 0
+        self._undecided = 0
+        """The latest tokens, if they may prove to have opened a reasoning block."""
         if generation.max_tokens is not None and generation.max_tokens <= room:
             self.limit, self._limit_cause = generation.max_tokens, Cause.MAX_TOKENS
         else:
@@ -92,7 +94,12 @@ class TokenTurn:
                 text, token=is_marker, from_grammar=from_grammar, stops_count=self._stops_count
             )
         if was_reasoning or isinstance(turn.state, InReasoning):
-            self.reasoning_count = self.count
+            self.reasoning_count += self._undecided + 1
+            self._undecided = 0
+        elif isinstance(turn.state, AtStart | InHeader):
+            self._undecided += 1
+        else:
+            self._undecided = 0
         if token in self._stop_tokens and not isinstance(turn.state, InCall):
             self.end(Ending(Cause.STOP_TOKEN, token))
 

@@ -70,7 +70,7 @@ class Turn:
         """Characters of raw text so far."""
         self.reasoning_looped = False
         self.alignment = Alignment() if generation.logprobs is not None else None
-        self._splitter = Splitter(markup) if markup.reasoning or markup.calls else None
+        self._splitter = None if markup.is_plain else Splitter(markup)
         self._end_text = generation.end_text if generation.end_text not in stops else ""
         cut_at = (*stops, self._end_text) if self._end_text else stops
         kept = generation.include_stop and frozenset(stops)

@@ -4,13 +4,13 @@ import hashlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import tokenizers
 
+from lastword import logs
 from lastword.checkpoints import open_checkpoint
-from lastword.checkpoints.checkpoint import Checkpoint
+from lastword.checkpoints.checkpoint import TOOL_TEMPLATE, Checkpoint
 from lastword.core.errors import ModelError
 from lastword.core.limits import RequestLimits
 from lastword.core.request import Sampling
@@ -37,10 +37,7 @@ def load(source: str, settings: EngineSettings, limits: RequestLimits) -> LocalM
     tokenizer = load_tokenizer(checkpoint, size)
     conversations = _conversations(checkpoint, tokenizer, settings)
     generation = checkpoint.settings("generation_config.json")
-    eos = {tokenizer.added.get(tokenizer.named.get("eos_token", ""), -1)}
-    for listed in (generation.get("eos_token_id"), checkpoint.config.get("eos_token_id")):
-        eos.update([listed] if isinstance(listed, int) else listed or ())
-    eos = {token for token in eos if 0 <= token < size}
+    eos = _end_tokens(checkpoint, tokenizer)
     chosen = msgspec.convert(settings, Sampling, from_attributes=True)
     defaults = with_defaults(chosen, defaults_from(generation))
     start_draft = (
@@ -54,7 +51,7 @@ def load(source: str, settings: EngineSettings, limits: RequestLimits) -> LocalM
     has_own_budget = settings.kv_cache_mib or runner.capacity.reserved
     engine = Engine(runner, settings, None if has_own_budget else process_budget(), draft_model)
     capacity = settings.max_batch + limits.waiting_requests
-    template = conversations and (conversations.template.source, conversations.format)
+    template = conversations and (conversations.sources, conversations.format)
     facts = (
         checkpoint.identity,
         checkpoint.config,
@@ -124,26 +121,52 @@ def _named_tokens(checkpoint: Checkpoint) -> dict[str, str]:
     return named
 
 
+def _end_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> set[int]:
+    ends = {tokenizer.added.get(tokenizer.named.get("eos_token", ""), -1)}
+    for config in (checkpoint.settings("generation_config.json"), checkpoint.config):
+        listed = config.get("eos_token_id")
+        ends.update([listed] if isinstance(listed, int) else listed or ())
+    return {token for token in ends if 0 <= token < len(tokenizer.pieces)}
+
+
+def _template_sources(checkpoint: Checkpoint, settings: EngineSettings) -> dict[str, str | None]:
+    """By name: `default`, and perhaps `tool_use` for conversations with tools."""
+    if settings.chat_template:
+        try:
+            return {"default": Path(settings.chat_template).read_text(encoding="utf-8-sig")}
+        except (OSError, UnicodeDecodeError) as error:
+            raise ModelError(f"cannot read the chat template: {error}") from error
+    if default := checkpoint.text("chat_template.jinja"):
+        return {"default": default, "tool_use": checkpoint.text(TOOL_TEMPLATE)}
+    source = checkpoint.settings("tokenizer_config.json").get("chat_template")
+    source = source or checkpoint.settings("chat_template.json").get("chat_template")
+    if isinstance(source, list):
+        return {each["name"]: each["template"] for each in source}
+    return source if isinstance(source, dict) else {"default": source}
+
+
 def _conversations(
     checkpoint: Checkpoint, tokenizer: Tokenizer, settings: EngineSettings
 ) -> Conversations | None:
     chosen = format_named(settings.format) if settings.format else None
-    source: Any = checkpoint.text("chat_template.jinja")
-    source = source or checkpoint.settings("tokenizer_config.json").get("chat_template")
-    if isinstance(source, list):
-        source = next((each["template"] for each in source if each["name"] == "default"), None)
-    if settings.chat_template:
-        try:
-            source = Path(settings.chat_template).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise ModelError(f"cannot read the chat template: {error}") from error
-    if not source:
+    sources = _template_sources(checkpoint, settings)
+    for_tools = sources.get("tool_use")
+    if not (default := sources.get("default") or for_tools):
         return None
-    special = [spelling for spelling, id_ in tokenizer.added.items() if id_ in tokenizer.special]
-    return Conversations(
-        Template(source, tokenizer.named),
+    ends = _end_tokens(checkpoint, tokenizer)
+    conversations = Conversations(
+        Template(default, tokenizer.named),
         tokenizer.added,
-        special,
+        [spelling for spelling, id_ in tokenizer.added.items() if id_ in tokenizer.special],
         chosen,
+        tool_template=Template(for_tools, tokenizer.named) if for_tools else None,
+        end_tokens=[spelling for spelling, id_ in tokenizer.added.items() if id_ in ends],
         describes_schemas=settings.describe_schemas,
     )
+    if conversations.would_leak_reasoning:
+        logs.warning(
+            "thinking is off: the chat template marks reasoning in a way that cannot be split",
+            model=checkpoint.source,
+            remedy="name its format with --format",
+        )
+    return conversations

@@ -17,6 +17,7 @@ from lastword.core.events import End, Event
 from lastword.core.request import Control, Request
 from lastword.engine.loop import Engine
 from lastword.engine.preparer import Preparer
+from lastword.formats.messages import notices
 from lastword.runners.memory import trim_heap
 
 T = TypeVar("T")
@@ -112,7 +113,7 @@ class LocalModel(Model):
         with self._admitted(request) as load:
             job = await self._in_thread(load, lambda: self.preparer.job(request, control, deliver))
             try:
-                accepted: list[Event] = [job.usage]
+                accepted: list[Event] = [job.usage, *notices(request.input.messages)]
                 self.engine.submit(job)
                 yield accepted
                 unended = job.choices

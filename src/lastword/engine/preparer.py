@@ -42,8 +42,8 @@ class Preparer:
         self.vocabulary = Vocabulary(
             tokenizer.pieces, eos, tokenizer.special | eos, markers, tokenizer.adds_space
         )
-        syntax = conversations.format.calls if conversations else None
-        self._grammars = Grammars(tokenizer, self.vocabulary, syntax)
+        format_ = conversations.format if conversations else None
+        self._grammars = Grammars(tokenizer, self.vocabulary, format_)
         infill = infill_of(tokenizer.added)
         self._infiller = Infiller(infill, tokenizer, self.vocabulary) if infill else None
         self._defaults = defaults

@@ -19,7 +19,7 @@ from lastword.core.token_turn import TokenTurn
 from lastword.engine.drafts.draft import MAX_DRAFT, Draft
 from lastword.engine.drafts.lookahead import Lookahead
 from lastword.engine.drafts.prompt_lookup import PromptLookup
-from lastword.engine.grammar.guide import Guide
+from lastword.engine.grammar.channel_guide import guide_for
 from lastword.engine.healing import Healing
 from lastword.engine.job import Job
 from lastword.engine.sampling import Chooser
@@ -50,7 +50,7 @@ class Sequence:
         room = context - len(self.tokens)
         self._turn = TokenTurn(choice, request, job.markup, job.vocabulary, room, job.out)
         self._chooser = Chooser(job.sampling, sample_number, self.tokens)
-        self._guide = Guide(job.rules, self._turn.turn) if job.rules else None
+        self._guide = guide_for(job.rules, self._turn.turn) if job.rules else None
         self._healing = self._start_healing()
         self.prompt_length = len(self.tokens)
         self._lookup = None

@@ -13,7 +13,6 @@ import json
 import re
 import secrets
 from collections.abc import Collection, Iterable
-from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -23,8 +22,10 @@ from lastword.core.request import Request
 from lastword.core.schemas.descriptions import described_fields
 from lastword.core.schemas.schema import schema_of
 from lastword.core.syntax import MARKER, Format
-from lastword.formats import probes
-from lastword.formats.messages import RESULT_TAGS, TemplateMessages
+from lastword.formats.detection import Detector
+from lastword.formats.efforts import Efforts
+from lastword.formats.messages import RESULT_TAGS, TemplateMessages, completed
+from lastword.formats.probes import SWITCHES, Prober
 from lastword.formats.template import Template
 
 # Both are letters and digits, so that they come unchanged through `tojson`, `repr` and `trim`.
@@ -46,6 +47,16 @@ class Rendered(NamedTuple):
     starts_open: bool
 
 
+class _Variant:
+    """One template, and what it does with or without tools. Either can change its habits."""
+
+    def __init__(self, prober: Prober) -> None:
+        self.template = prober.template
+        self.habits = prober.habits()
+        self.efforts = Efforts(prober)
+        self.displaced_thinking = prober.displaced_thinking()
+
+
 class Conversations:
     def __init__(
         self,
@@ -54,76 +65,117 @@ class Conversations:
         special_tokens: Collection[str],
         chosen: Format | None = None,
         *,
+        tool_template: Template | None = None,
+        end_tokens: Collection[str] = (),
         describes_schemas: bool = True,
     ) -> None:
+        """`tool_template` is for conversations with tools, if the model has one for them."""
         self.template = template
-        self._habits = probes.habits_of(template)
-        self.format = chosen or probes.select_format(template, self._habits, added_tokens)
-        if self.format.reasoning:
-            reasoning = probes.with_own_separators(self.format.reasoning, template)
-            self.format = replace(self.format, reasoning=reasoning)
+        prober = Prober(tool_template or template)
+        self.sources = template.source, prober.template.source
+        self._plain, self._with_tools = _Variant(Prober(template, ())), _Variant(prober)
+        detector = Detector(prober, self._with_tools.habits, added_tokens, end_tokens)
+        format_ = detector.fitted(chosen) if chosen else detector.format()
+        self._head = detector.head
+        self.format = format_.with_tokens(added_tokens)
+        self.would_leak_reasoning = not self.format.reasoning and detector.shows_reasoning()
+        """The model can think, but in markup that is not known. So it is not allowed to."""
+        source, reasoning = "".join(self.sources), self.format.reasoning
         controls = {
             *special_tokens,
             *filter(_BARRED_TOKEN.fullmatch, added_tokens),
             *self.format.markers,
-            *MARKER.findall(template.source),
+            *((reasoning.opener, reasoning.closer) if reasoning else ()),
+            *MARKER.findall(source),
             *RESULT_TAGS,
         }
         self._control_starts = _first_characters(each for each in controls if len(each) > 1)
-        in_template = {token for token in special_tokens if token in template.source}
+        in_template = {token for token in special_tokens if token in source}
         self._turn_headers = in_template - self.format.markers
-        self._messages = TemplateMessages(self._habits, self.format.calls, self._as_text)
         self._describes_schemas = describes_schemas
 
     def render(self, request: Request) -> Rendered:
+        given = request.input
+        self._check(request)
+        uses_tools = request.offered_tools or any(message.calls for message in given.messages)
+        variant = self._with_tools if uses_tools else self._plain
+        tools = [self._as_text(tool.declaration()) for tool in request.offered_tools]
+        if not variant.habits.sparse_tools:
+            tools = list(map(completed, tools))
+        arguments = self._template_arguments(request, variant)
+        note = self._system_note(request, variant, arguments)
+        messages = TemplateMessages(variant.habits, self.format, self._as_text).of(
+            given.messages, tools, note
+        )
+        continues = bool(given.continued_text)
+        last_turn = _TURN_START
+        if continues:
+            messages[-1]["content"] += _CONTINUE_HERE
+            last_turn += len(messages[-1]["content"])
+        elif given.prefill and not messages[-1]["content"]:  # That is just a new turn.
+            messages.pop()
+        text = variant.template.render(
+            messages,
+            tools if variant.habits.tools else (),
+            open_turn=not continues and (given.open_turn or given.prefill),
+            arguments=arguments,
+        )
+        if continues:
+            text, found, _ = text.rpartition(_CONTINUE_HERE)
+            if not found:
+                raise RequestError("the chat template drops the message to continue", "messages")
+        may_reason, starts_open = self._reasoning_state(text[-last_turn:], continues=continues)
+        return Rendered(text.split(SEAM), may_reason, starts_open)
+
+    def _check(self, request: Request) -> None:
         given = request.input
         if given.tools and not self.format.calls:
             message = "no tool-call format is known for this model; name one with --format"
             raise RequestError(message, "tools")
         if given.prefill and given.messages[-1].calls:
             raise RequestError("a message with tool calls cannot be continued", "messages")
-        tools = [self._as_text(tool.declaration()) for tool in request.offered_tools]
-        note = self._as_text(_schema_note(request)) if self._describes_schemas else ""
-        messages = self._messages.of(given.messages, tools, note)
-        continues = bool(given.continued_text)
-        if continues:
-            messages[-1]["content"] += _CONTINUE_HERE
-        elif given.prefill:  # An empty message to continue is just a new turn.
-            messages.pop()
-        text = self.template.render(
-            messages,
-            tools if self._habits.tools else (),
-            open_turn=not continues and (given.open_turn or given.prefill),
-            arguments=self._template_arguments(request),
-        )
-        last_turn = _TURN_START
-        if continues:
-            text, found, _ = text.rpartition(_CONTINUE_HERE)
-            if not found:
-                raise RequestError("the chat template drops the message to continue", "messages")
-            last_turn += len(messages[-1]["content"])
-        may_reason, starts_open = self._reasoning_state(text[-last_turn:], continues=continues)
-        return Rendered(text.split(SEAM), may_reason, starts_open)
+        switches = (request.generation.thinking, *map(given.template_arguments.get, SWITCHES))
+        if self.would_leak_reasoning and any(switches):
+            message = (
+                "this model's reasoning cannot be told from its answer, so it may not think;"
+                " name its format with --format"
+            )
+            raise RequestError(message, "reasoning_effort")
 
     def _reasoning_state(self, prompt_end: str, *, continues: bool) -> tuple[bool, bool]:
         """Whether the model may still reason, and whether the prompt has opened the block."""
         if not (reasoning := self.format.reasoning):
             return False, False
+        if channels := self.format.channels:
+            has_begun_answer = continues or prompt_end.endswith(channels.answer_headers)
+            return not has_begun_answer, prompt_end.endswith(reasoning.opener)
         turn = prompt_end[max([0, *map(prompt_end.rfind, self._turn_headers)]) :]
-        opened_at, closed_at = turn.rfind(reasoning.opener), turn.rfind(reasoning.closer)
-        if opened_at > closed_at:
+        # Where every message ends as reasoning does, only an empty block shows that it is closed.
+        closed = reasoning.opener + reasoning.closer if reasoning.closer in self._head else ""
+        has_begun_answer = continues or (
+            turn.endswith(closed) if closed else reasoning.closer in turn
+        )
+        if not reasoning.opener:
+            return not has_begun_answer, not has_begun_answer
+        if turn.rfind(reasoning.opener) > turn.rfind(reasoning.closer):
             return True, True
-        has_begun_answer = continues or closed_at >= 0
-        return not has_begun_answer, False
+        wrapper = self.format.wrapper
+        is_in_wrapper = wrapper is not None and turn.endswith(wrapper.opener)
+        return not (has_begun_answer or is_in_wrapper), False
 
-    def _template_arguments(self, request: Request) -> Json:
-        thinking, effort = request.generation.thinking, request.generation.reasoning_effort
-        arguments: Json = {}
-        if thinking is not None:
-            arguments = dict.fromkeys(("enable_thinking", "thinking"), thinking)
-        if effort and thinking is not False:
-            arguments["reasoning_effort"] = effort if effort in self._habits.efforts else "high"
+    def _template_arguments(self, request: Request, variant: _Variant) -> Json:
+        generation = request.generation
+        thinking = False if self.would_leak_reasoning else generation.thinking
+        arguments = variant.efforts.arguments(thinking, generation.reasoning_effort)
         return arguments | dict(self._as_text(dict(request.input.template_arguments)))
+
+    def _system_note(self, request: Request, variant: _Variant, arguments: Json) -> str:
+        """What to add to the system message."""
+        note = self._as_text(_schema_note(request)) if self._describes_schemas else ""
+        has_system = bool(note) or request.input.messages[0].role == "system"
+        must_ask_to_think = has_system and any(map(arguments.get, SWITCHES))
+        thinking = variant.displaced_thinking if must_ask_to_think else ""
+        return "\n\n".join(filter(None, (thinking, note)))
 
     def _as_text(self, value: Any) -> Any:
         """A copy of a JSON value in which no string can act as a marker."""

@@ -12,12 +12,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from lastword.core.errors import RequestError
-from lastword.core.events import Json
+from lastword.core.events import Json, Notice
 from lastword.core.request import Attachment, Message, ToolCall
-from lastword.core.syntax import CallSyntax
-from lastword.formats.probes import Habits
+from lastword.core.syntax import Format
+from lastword.formats.probes import REASONING_KEYS, Habits, call_entry
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
@@ -30,15 +31,17 @@ class _Placed(NamedTuple):
 
 
 class TemplateMessages:
-    def __init__(
-        self, habits: Habits, syntax: CallSyntax | None, as_text: Callable[[Any], Any]
-    ) -> None:
+    def __init__(self, habits: Habits, format_: Format, as_text: Callable[[Any], Any]) -> None:
         """`as_text` copies a JSON value so that no string in it can act as a marker."""
         self._habits = habits
-        self._syntax = syntax
+        self._format = format_
         self._as_text = as_text
 
     def of(self, messages: Sequence[Message], tools: list[Json], system_note: str) -> list[Json]:
+        if self._format.channels or self._habits.text_follows_results:
+            messages = _with_text_apart(messages)
+        if self._format.channels and not self._habits.several_calls:
+            messages = _one_call_at_a_time(messages)
         names = {call.id: call.name for message in messages for call in message.calls}
         entries = [self._entry(message, names) for message in messages]
         if system_note and entries[0]["role"] == "system":
@@ -62,12 +65,17 @@ class TemplateMessages:
                 )
             last = arranged[-1] if arranged else None
             placed = self._placed(entry, last and last.entry["role"], shows_results=shows_results)
-            has_same_role = last and last.entry["role"] == placed.entry["role"]
-            if last and has_same_role and (placed.was_moved or last.was_moved):
+            if last and self._must_join(last, placed):
                 last.entry["content"] += "\n\n" + placed.entry["content"]
             else:
                 arranged.append(placed)
         return [placed.entry for placed in arranged]
+
+    def _must_join(self, first: _Placed, second: _Placed) -> bool:
+        role = first.entry["role"]
+        is_plain = "tool_calls" not in first.entry | second.entry and role != "tool"
+        is_refused = is_plain and role != "system" and not self._habits.repeats
+        return role == second.entry["role"] and (first.was_moved or second.was_moved or is_refused)
 
     def _placed(self, entry: Json, role_before: str | None, *, shows_results: bool) -> _Placed:
         """The entry under a role in which the template will show it."""
@@ -82,28 +90,26 @@ class TemplateMessages:
         return _Placed(entry, was_moved=would_be_dropped)
 
     def _entry(self, message: Message, call_names: Mapping[str, str]) -> Json:
-        if attachment := next((p for p in message.parts if isinstance(p, Attachment)), None):
-            raise RequestError(f"this model reads only text, not {attachment.kind}", "messages")
-        may_hold_markers = message.role in ("system", "assistant")
-        content = message.text if may_hold_markers else self._as_text(message.text)
+        text = "\n".join(_readable(part, message.role) for part in message.parts)
+        content = text if message.role in ("system", "assistant") else self._as_text(text)
         entry = {"role": message.role, "content": content}
         if name := message.name or call_names.get(message.call_id):
             entry["name"] = self._as_text(name)
         if message.role == "tool":
             entry["tool_call_id"] = self._call_id(message.call_id)
         if message.reasoning:
-            entry |= dict.fromkeys(("reasoning_content", "thinking"), message.reasoning)
+            entry |= dict.fromkeys(REASONING_KEYS, message.reasoning)
         return self._with_calls(entry, message) if message.calls else entry
 
     def _with_calls(self, entry: Json, message: Message) -> Json:
         calls = [self._call(call) for call in message.calls]
         if self._template_shows(calls, has_text=bool(message.text)):
-            listed = [self._call_entry(call) for call in calls]
+            listed = [call_entry(call, as_text=self._habits.arguments_as_text) for call in calls]
             return entry | {"content": message.text or self._habits.no_text, "tool_calls": listed}
-        if not self._syntax:
+        if not self._format.calls:
             problem = "no tool-call format is known to write past calls in; name one with --format"
             raise RequestError(problem, "messages")
-        written = self._syntax.write(calls)
+        written = self._format.write_calls(calls)
         return entry | {"content": f"{message.text}\n{written}" if message.text else written}
 
     def _template_shows(self, calls: list[ToolCall], *, has_text: bool) -> bool:
@@ -113,14 +119,11 @@ class TemplateMessages:
         takes_arguments = habits.arguments_as_text or all(c.parsed() is not None for c in calls)
         return habits.calls and keeps_text and keeps_all and takes_arguments
 
-    def _call_entry(self, call: ToolCall) -> Json:
-        arguments = call.arguments if self._habits.arguments_as_text else call.parsed()
-        function = {"name": call.name, "arguments": arguments}
-        return {"id": call.id, "type": "function", "function": function}
-
     def _call(self, call: ToolCall) -> ToolCall:
         # Escapes are undone first, or `\u003c` could spell a marker after the check.
         parsed = call.parsed() if call.arguments.strip() else {}
+        if self._format.channels:  # A cut call could only be written as a message to the user.
+            parsed = call.as_object()
         text = call.arguments if parsed is None else json.dumps(parsed, ensure_ascii=False)
         return ToolCall(self._call_id(call.id), self._as_text(call.name), self._as_text(text))
 
@@ -131,7 +134,67 @@ class TemplateMessages:
 
     def _tool_guide(self, declarations: list[Json]) -> str:
         """For a template that never shows tools."""
-        assert self._syntax
         listed = "\n".join(msgspec.json.encode(each["function"]).decode() for each in declarations)
-        example = self._syntax.write([ToolCall("", "TOOL_NAME", '{"ARGUMENT": "VALUE"}')])
+        example = self._format.write_calls([ToolCall("", "TOOL_NAME", '{"ARGUMENT": "VALUE"}')])
         return f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}"
+
+
+def completed(declaration: Json) -> Json:
+    """A tool's declaration with every key that a template may count on."""
+    function = declaration["function"]
+    parameters = {"type": "object", "properties": {}, **(function.get("parameters") or {})}
+    if isinstance(properties := parameters["properties"], dict):
+        parameters["properties"] = {
+            name: each | {"description": each.get("description") or ""}
+            if isinstance(each, dict)
+            else each
+            for name, each in properties.items()
+        }
+    filled = {"description": function.get("description") or "", "parameters": parameters}
+    return declaration | {"function": function | filled}
+
+
+def notices(messages: Sequence[Message]) -> list[Notice]:
+    """What the reply must say about the parts of tool results that the model was not shown."""
+    results = (message for message in messages if message.role == "tool")
+    count = sum(isinstance(part, Attachment) for message in results for part in message.parts)
+    said = f"This model reads only text. Parts of tool results that became a note: {count}."
+    return [Notice("UNREADABLE_TOOL_RESULT", said)] if count else []
+
+
+def _readable(part: str | Attachment, role: str) -> str:
+    """An agent cannot take back a tool's result, so a refusal would leave its conversation stuck."""
+    if isinstance(part, str):
+        return part
+    if role != "tool":
+        raise RequestError(f"this model reads only text, not {part.kind}", "messages")
+    return f"[{part.kind} left out: this model reads only text]"
+
+
+def _with_text_apart(messages: Sequence[Message]) -> list[Message]:
+    """The text beside some calls becomes a message of its own, before them."""
+    apart = []
+    for message in messages:
+        if message.calls and message.text:
+            apart += [Message(message.role, message.parts), replace(message, parts=())]
+        else:
+            apart.append(message)
+    return apart
+
+
+def _one_call_at_a_time(messages: Sequence[Message]) -> list[Message]:
+    """Each call becomes a message of its own, which its result follows."""
+    exchanges: list[list[Message]] = []
+    by_call: dict[str, list[Message]] = {}
+    for message in messages:
+        if message.role == "tool" and message.call_id in by_call:
+            by_call[message.call_id].append(message)
+            continue
+        by_call = {}
+        if not message.calls:
+            exchanges.append([message])
+        for index, call in enumerate(message.calls):
+            thoughts = () if index else message.thoughts
+            by_call[call.id] = [replace(message, calls=(call,), thoughts=thoughts)]
+            exchanges.append(by_call[call.id])
+    return [message for exchange in exchanges for message in exchange]

@@ -1,29 +1,36 @@
 """What a template does, found by rendering sentinel conversations with it."""
 
-import json
+import copy
 import os
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 from lastword.core.errors import RequestError
 from lastword.core.events import Json
-from lastword.core.markup import Markup
 from lastword.core.request import Tool, ToolCall
-from lastword.core.spans import SpanKind
-from lastword.core.splitter import Splitter
-from lastword.core.states import Malformed
-from lastword.core.syntax import MARKER, CallSyntax, Format, ReasoningSyntax
-from lastword.formats.records import FORMATS, THINK
+from lastword.formats.derivation import SAMPLE
 from lastword.formats.template import Template
 
-_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-_TOOL = Tool("zq_tool", "A tool.", _SCHEMA)
-_CALL = ToolCall("abcdefghi", _TOOL.name, '{"key": "zq_value"}')
-_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+SWITCHES = ("enable_thinking", "thinking")
+"""The names by which templates turn thinking on and off."""
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+"""Those under which they look for a past message's reasoning."""
+
+_KEY = {"type": "string", "description": "A key."}
+_SCHEMA = {"type": "object", "properties": {"zq_k1": _KEY, "zq_k2": _KEY}, "required": ["zq_k1"]}
+TOOLS = [Tool(call.name, "A tool.", _SCHEMA) for call in SAMPLE]
+_SPARSE_TOOLS = [
+    Tool("zq_tool"),
+    Tool("zq_next", "", {"properties": {"zq_k1": {"type": "string"}}}),
+]
+
+ANSWER, THOUGHT = "zq_answer", "zq_thought"
+USER = {"role": "user", "content": "zq_user"}
 _SYSTEM = {"role": "system", "content": "zq_system"}
-_USER = {"role": "user", "content": "zq_user"}
-_ANSWER = {"role": "assistant", "content": "zq_answer"}
+_ANSWER = {"role": "assistant", "content": ANSWER}
+_VALUE = "zq_v1"
 
 
 @dataclass(frozen=True)
@@ -33,9 +40,15 @@ class Habits:
     system: bool
     later_system: bool
     """A system message after the first message."""
+    repeats: bool
+    """Two messages in a row from the user, or from the assistant."""
     tools: bool
+    sparse_tools: bool
+    """A tool with no parameters, or with no descriptions."""
     calls: bool
     text_with_calls: bool
+    text_follows_results: bool
+    """It moves the text beside a call to after the call's result."""
     several_calls: bool
     results: bool
     results_after_text: bool
@@ -46,99 +59,98 @@ class Habits:
     """The content that it expects beside calls when there is none."""
     short_ids: bool
     """It refuses a call id that is not nine letters and digits."""
-    efforts: set[str]
 
 
-def _render(
-    template: Template, messages: Sequence[Json], *, open_turn: bool = False, **arguments: object
-) -> str:
-    try:
-        return template.render(
-            messages, [_TOOL.declaration()], open_turn=open_turn, arguments=arguments
+class Prober:
+    """Renders with one template. A conversation that it refuses gives no text."""
+
+    def __init__(self, template: Template, tools: Sequence[Tool] = TOOLS) -> None:
+        self.template = template
+        self._tools = tools
+
+    def render(
+        self, messages: Sequence[Json], *, open_turn: bool = False, **arguments: object
+    ) -> str:
+        tools = [tool.declaration() for tool in self._tools]
+        try:  # A template may change what it is given.
+            return self.template.render(
+                *copy.deepcopy((messages, tools)), open_turn=open_turn, arguments=arguments
+            )
+        except RequestError:
+            return ""
+
+    def after_user(self, messages: Sequence[Json], **options: bool) -> str:
+        _, found, after = self.render(messages, **options).rpartition(USER["content"])
+        return after if found else ""
+
+    def assistant(self, text: str, thought: str, calls: Sequence[ToolCall], habits: Habits) -> Json:
+        message = _ANSWER | dict.fromkeys(REASONING_KEYS if thought else (), thought)
+        if not calls:
+            return message
+        return message | _calling(habits.arguments_as_text, text or habits.no_text, calls)
+
+    def switched(self, messages: Sequence[Json], *, on: bool) -> str:
+        return self.render(messages, open_turn=True, **dict.fromkeys(SWITCHES, on))
+
+    @cached_property
+    def has_switch(self) -> bool:
+        untooled = Prober(self.template, ())
+        return untooled.switched([USER], on=True) != untooled.switched([USER], on=False)
+
+    def displaced_thinking(self) -> str:
+        """An instruction to think that the template gives only if there is no system message."""
+        on, off = (self.switched([USER], on=way) for way in (True, False))
+        has_system = [self.switched([_SYSTEM, USER], on=way) for way in (True, False)]
+        if has_system[0] != has_system[1]:
+            return ""
+        start = len(os.path.commonprefix([on, off]))  # noqa: RUF071
+        end = len(os.path.commonprefix([on[start:][::-1], off[start:][::-1]]))  # noqa: RUF071
+        added = on[start : len(on) - end].strip()
+        return added if re.search(r"\w+ \w+ \w+", added) else ""
+
+    def habits(self) -> Habits:
+        def shows(*messages: Json, word: str = _VALUE) -> int:
+            return self.render(messages).count(word)
+
+        ways = [(as_text, no_text) for no_text in ("", None) for as_text in (False, True)]
+        working = [way for way in ways if shows(USER, _calling(*way))]
+        as_text, no_text = (working or ways)[0]
+        with_text, call = _calling(as_text, ANSWER), SAMPLE[0]
+        result = {
+            "role": "tool",
+            "tool_call_id": call.id,
+            "name": call.name,
+            "content": "zq_result",
+        }
+        caller = _calling(as_text, no_text) if working else _ANSWER
+        long_id = _calling(as_text, no_text, [ToolCall("a_longer_id", call.name, call.arguments)])
+        twice = self.render([USER, USER, _ANSWER, _ANSWER, USER])
+        later = [(USER, _ANSWER, USER, _SYSTEM), (USER, _ANSWER, _SYSTEM, USER)]
+        _, _, after_result = self.render([USER, with_text, result]).partition("zq_result")
+        return Habits(
+            system=bool(shows(_SYSTEM, USER, word="zq_system")),
+            later_system=all(shows(*messages, word="zq_system") for messages in later)
+            and shows(_SYSTEM, _SYSTEM, USER, word="zq_system") >= 2,
+            repeats=twice.count("zq_user") >= 3 and twice.count(ANSWER) >= 2,
+            tools=bool(shows(USER, word=call.name)),
+            sparse_tools=bool(Prober(self.template, _SPARSE_TOOLS).render([USER])),
+            calls=bool(working),
+            text_with_calls=bool(shows(USER, with_text) and shows(USER, with_text, word=ANSWER)),
+            text_follows_results=ANSWER in after_result,
+            several_calls=shows(USER, _calling(as_text, no_text, SAMPLE)) >= 2,
+            results=bool(shows(USER, caller, result, word="zq_result")),
+            results_after_text=bool(shows(USER, _ANSWER, result, _ANSWER, word="zq_result")),
+            arguments_as_text=as_text,
+            no_text=no_text,
+            short_ids=bool(working) and not shows(USER, long_id),
         )
-    except RequestError:
-        return ""
 
 
-def _calling(as_text: bool, text: str | None, count: int = 1, call_id: str = _CALL.id) -> Json:
-    function = {"name": _CALL.name, "arguments": _CALL.arguments if as_text else _CALL.parsed()}
-    call = {"id": call_id, "type": "function", "function": function}
-    return {"role": "assistant", "content": text, "tool_calls": [call] * count}
+def call_entry(call: ToolCall, *, as_text: bool) -> Json:
+    function = {"name": call.name, "arguments": call.arguments if as_text else call.parsed()}
+    return {"id": call.id, "type": "function", "function": function}
 
 
-def habits_of(template: Template) -> Habits:
-    def shows(*messages: Json, word: str = "zq_value") -> int:
-        return _render(template, messages).count(word)
-
-    ways = [(as_text, no_text) for no_text in ("", None) for as_text in (False, True)]
-    working = [way for way in ways if shows(_USER, _calling(*way))]
-    as_text, no_text = (working or ways)[0]
-    with_text = _calling(as_text, "zq_answer")
-    result = {"role": "tool", "tool_call_id": _CALL.id, "name": _CALL.name, "content": "zq_result"}
-    caller = _calling(as_text, no_text) if working else _ANSWER
-    return Habits(
-        system=bool(shows(_SYSTEM, _USER, word="zq_system")),
-        later_system=bool(shows(_USER, _ANSWER, _USER, _SYSTEM, word="zq_system")),
-        tools=bool(shows(_USER, word=_TOOL.name)),
-        calls=bool(working),
-        text_with_calls=bool(shows(_USER, with_text) and shows(_USER, with_text, word="zq_answer")),
-        several_calls=shows(_USER, _calling(as_text, no_text, count=2)) >= 2,
-        results=bool(shows(_USER, caller, result, word="zq_result")),
-        results_after_text=bool(shows(_USER, _ANSWER, result, _ANSWER, word="zq_result")),
-        arguments_as_text=as_text,
-        no_text=no_text,
-        short_ids=bool(working) and not shows(_USER, _calling(as_text, no_text, 1, "a_longer_id")),
-        efforts={e for e in _EFFORTS if _render(template, [_USER], reasoning_effort=e)},
-    )
-
-
-def select_format(template: Template, habits: Habits, tokens: Collection[str]) -> Format:
-    """`tokens` are the spellings of the tokenizer's added tokens."""
-    record = _format_of_calls(template, habits) or Format("none", THINK, None)
-    reasoning = record.reasoning
-    if reasoning and reasoning.closer not in template.source and reasoning.closer not in tokens:
-        return replace(record, reasoning=None)
-    return record
-
-
-def _format_of_calls(template: Template, habits: Habits) -> Format | None:
-    candidates = [(record, record.calls) for record in FORMATS.values() if record.calls]
-    if habits.calls:
-        prompt = _render(template, [_USER], open_turn=True)
-        whole = _render(template, [_USER, _calling(habits.arguments_as_text, habits.no_text)])
-        turn = whole[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071
-        readers = [pair for pair in candidates if _reads_back(pair[1], turn, whole)]
-        exact = [record for record, calls in readers if calls.write([_CALL]) in whole]
-        return next(iter(exact or [record for record, _ in readers]), None)
-
-    def words(calls: CallSyntax) -> list[str]:
-        return re.findall(rf"{MARKER.pattern}|<\w+=|\w+", "".join(calls.literals))
-
-    mentioned = [
-        (len(set(words(calls))), record)
-        for record, calls in candidates
-        if all(word in template.source for word in words(calls))
-    ]
-    return max(mentioned, key=lambda pair: pair[0])[1] if mentioned else None
-
-
-def _reads_back(syntax: CallSyntax, turn: str, whole: str) -> bool:
-    splitter = Splitter(Markup(calls=syntax, tools=[_TOOL]))
-    # The turn may start within an opener whose first characters the prompt happens to share.
-    pieces = splitter.push(turn if syntax.bare else whole.rpartition("zq_user")[2])
-    arguments = "".join(piece.text for piece in pieces if piece.kind is SpanKind.ARGUMENTS)
-    return not isinstance(splitter.state, Malformed) and arguments == json.dumps(_CALL.parsed())
-
-
-def with_own_separators(reasoning: ReasoningSyntax, template: Template) -> ReasoningSyntax:
-    """The closing sequence as this template writes it, where it writes one."""
-    thought = {**_ANSWER, "reasoning_content": "zq_thought", "thinking": "zq_thought"}
-    closer = re.escape(reasoning.closer)
-    if found := re.search(rf"zq_thought(\n*{closer}\n*)zq_", _render(template, [_USER, thought])):
-        return replace(reasoning, closing=found[1])
-    try:
-        off = template.render([_USER], open_turn=True, arguments={"enable_thinking": False})
-    except RequestError:
-        return reasoning
-    found = re.search(rf"\n?{closer}\n*$", off)
-    return replace(reasoning, closing=found[0]) if found else reasoning
+def _calling(as_text: bool, text: str | None, calls: Sequence[ToolCall] = SAMPLE[:1]) -> Json:
+    listed = [call_entry(call, as_text=as_text) for call in calls]
+    return {"role": "assistant", "content": text, "tool_calls": listed}

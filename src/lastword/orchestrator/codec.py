@@ -6,7 +6,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from lastword.core.errors import RequestError
-from lastword.core.events import Detections, Event, Json, Usage
+from lastword.core.events import Detections, Event, Json, Notice, Usage
 from lastword.core.fold import Result
 from lastword.core.request import Request
 from lastword.orchestrator.offsets import within_frame
@@ -81,7 +81,7 @@ class _Frames(openai.ChunkWriter):
                 in_chunks.append(replace(event, results=results))
         return super().write(in_chunks)
 
-    def _detection_fields(self, events: list[Detections]) -> Json:
+    def _detection_fields(self, events: list[Detections | Notice]) -> Json:
         """A chunk that was checked says so, even if nothing was found."""
         return grouped_fields(events)
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from lastword.core.events import Detection, Detections, Json
+from lastword.core.events import Detection, Detections, Json, Notice
 from lastword.core.request import Detectors, Request
 from lastword.protocols.codec import convert
 
@@ -75,20 +75,27 @@ def detection_body(detection: Detection) -> Json:
 
 
 def reply_fields(events: Iterable[object]) -> Json:
-    """For the `Detections` among the events. Nothing, if they found nothing."""
-    return grouped_fields(each for each in events if isinstance(each, Detections) and each.results)
+    """For the `Detections` and notices among the events. Nothing, if there is nothing to say."""
+    return grouped_fields(
+        each
+        for each in events
+        if isinstance(each, Notice) or (isinstance(each, Detections) and each.results)
+    )
 
 
-def grouped_fields(events: Iterable[Detections]) -> Json:
+def grouped_fields(events: Iterable[Detections | Notice]) -> Json:
     """An entry for each message and choice that has an event, even one with no results."""
     sides: dict[str, dict[int, list[Detection]]] = {}
+    fields: Json = {}
     for event in events:
+        if isinstance(event, Notice):
+            fields.setdefault("warnings", []).append({"type": event.code, "message": event.message})
+            continue
         if event.message_index is None:
             side, index = "output", event.choice
         else:
             side, index = "input", event.message_index
         sides.setdefault(side, {}).setdefault(index, []).extend(event.results)
-    fields: Json = {}
     for side, groups in sides.items():
         key = "message_index" if side == "input" else "choice_index"
         fields.setdefault("detections", {})[side] = [

@@ -55,7 +55,9 @@ def body(request: Request, target: Target) -> Body:
         openai_messages.respell_reasoning(written, server)
     if _leaves_stops_to_upstream(request, target):
         written.fields["stop"] = request.text_stops
-    for name, value in (server.always | present(seed=target.seed)).items():
+    reads_markers = target.settings.format and request.input.messages
+    added = server.always | (server.keep_markers if reads_markers else {})
+    for name, value in (added | present(seed=target.seed)).items():
         written.add(name, value)
     return written
 

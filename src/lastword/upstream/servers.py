@@ -57,6 +57,8 @@ class Server:
     thinking: Thinking
     always: Json = field(default_factory=dict)
     """Fields that every request gets, unless the caller has set them."""
+    keep_markers: Json = field(default_factory=dict)
+    """Fields that make it leave special tokens in its text, for a `format` to read."""
     ignores: tuple[str, ...] = ()
     """Fields that it accepts and does not apply, and whose loss would give a wrong ending."""
     reads_functions: bool = False
@@ -86,6 +88,7 @@ _IN_TEMPLATE = Thinking(
     budget=("thinking_token_budget",),
     history=("reasoning_content", "reasoning"),
 )
+_KEEP_SPECIAL = {"skip_special_tokens": False}
 _THREE_EFFORTS = ("low", "medium", "high")
 
 OTHER = Server(
@@ -144,11 +147,12 @@ _KNOWN = (
         always={"plugins": [{"id": "context-compression", "enabled": False}]},
         reads_any_schema=False,
     ),
-    replace(_SELF_HOSTED, name="vllm", owners=("vllm",)),
+    replace(_SELF_HOSTED, name="vllm", owners=("vllm",), keep_markers=_KEEP_SPECIAL),
     replace(
         _SELF_HOSTED,
         name="sglang",
         owners=("sglang",),
+        keep_markers=_KEEP_SPECIAL,
         # Its budget does nothing unless the server was started with a flag that we cannot see.
         thinking=replace(_IN_TEMPLATE, budget=(), history=("reasoning_content",)),
     ),

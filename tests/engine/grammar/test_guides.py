@@ -14,9 +14,9 @@ from pydantic import BaseModel, Field
 
 from lastword import Generator
 from lastword.core.request import ToolCall
-from lastword.formats.records import FORMATS
-from tests.support.scripted import EOS, scripted
+from tests.support.scripted import EOS, make_tokenizer, scripted
 from tests.support.serving import HI, calls_of, reasoning_of, tool
+from tests.support.turns import RECORDS
 
 OPEN = {"opening": "<think>\n"}
 N = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
@@ -294,16 +294,15 @@ def test_arguments_stream_as_they_are_made(saying):
     assert sum("tool_calls" in frame["choices"][0]["delta"] for frame in frames[:-1]) > 200
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", RECORDS)
 @pytest.mark.parametrize("as_tokens", [False, True])
 @pytest.mark.parametrize("mode", ["auto", "strict", "required"])
 def test_each_formats_grammar_accepts_what_the_format_writes(name, as_tokens, mode):
-    record, arguments = FORMATS[name], '{"s": "a\\n<b> \\"c\\"", "e": "x", "n": [1, 2]}'
+    record, arguments = RECORDS[name], '{"s": "a\\n<b> \\"c\\"", "e": "x", "n": [1, 2]}'
     markers = sorted(record.markers) if as_tokens else []
-    probe = scripted(markers=markers, format=name)
-    probe.engine.close()
-    text = record.calls.write([ToolCall("", "get", arguments)] * 2)
-    script = [probe.tokenizer.pieces[token] for token in probe.tokenizer.encode(text)]
+    tokenizer = make_tokenizer(markers=markers)
+    text = record.write_calls([ToolCall("", "get", arguments)] * 2)
+    script = [tokenizer.pieces[token] for token in tokenizer.encode(text)]
     properties = {"s": {"type": "string"}, "e": {"enum": ["x", "y"]}, "n": {"type": "array"}}
     tools = [tool("get", properties, strict=mode == "strict"), tool("get_more")]
     with Generator(scripted(*script, markers=markers, format=name)) as generator:

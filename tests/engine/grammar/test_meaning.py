@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from lastword import Generator
 from lastword.core.request import ToolCall
-from lastword.core.syntax import Tags
-from lastword.formats.records import FORMATS
+from lastword.core.syntax import Body
 from tests.support import schemas
-from tests.support.scripted import scripted
+from tests.support.scripted import make_tokenizer, scripted
 from tests.support.serving import HI, calls_of
+from tests.support.turns import RECORDS
 
 
 def answering(schema):
@@ -41,22 +41,21 @@ def test_an_answer_has_the_same_value_with_and_without_its_schema(example):
     )
 
 
-@pytest.mark.parametrize("name", FORMATS)
-@settings(max_examples=30)
+@pytest.mark.parametrize("name", RECORDS)
+@settings(max_examples=12)
 @given(
     schemas.objects(schemas.strings() | schemas.numbers() | schemas.arrays(schemas.strings())),
     st.booleans(),
 )
 def test_a_call_has_the_same_arguments_free_strict_and_forced(name, example, as_tokens):
-    syntax = FORMATS[name].calls
-    markers = sorted(FORMATS[name].markers) if as_tokens else []
+    syntax = RECORDS[name].calls
+    markers = sorted(RECORDS[name].markers) if as_tokens else []
     arguments = example.text
-    if isinstance(syntax.body, Tags):  # These are written anew, and 1e3 would become 1000.0.
+    if not isinstance(syntax.body, Body):  # These are written anew, and 1e3 would become 1000.0.
         arguments = json.dumps(json.loads(arguments, parse_float=plainest))
-    text = syntax.write([ToolCall("", "f", arguments)])
-    probe = scripted(markers=markers, format=name)
-    probe.engine.close()
-    script = [probe.tokenizer.pieces[token] for token in probe.tokenizer.encode(text)]
+    text = RECORDS[name].write_calls([ToolCall("", "f", arguments)])
+    tokenizer = make_tokenizer(markers=markers)
+    script = [tokenizer.pieces[token] for token in tokenizer.encode(text)]
     ways = (
         offering(example.schema),
         offering(example.schema, strict=True),

@@ -78,10 +78,29 @@ def as_json(ranges: Ranges) -> str:
     options = []
     if unescaped := intersection(ranges, _UNESCAPED):
         options.append(as_text(unescaped))
+    return _any_of([*options, *_escapes(ranges, _SHORT_ESCAPES)])
+
+
+@lru_cache(maxsize=4096)
+def as_python(quote: str, ranges: Ranges) -> str:
+    """The same for a Python string between some quote. Models write line breaks raw in these."""
+    ranges = intersection(ranges, ALL)
+    options = []
+    if unescaped := intersection(ranges, complement(characters(quote + "\\"))):
+        options.append(as_text(unescaped))
+    if one_byte := intersection(ranges, ((0, 0xFF),)):
+        options.append(rf"\\x{numerals(one_byte, 2, 16)}")
+    return _any_of([*options, *_escapes(ranges, _SHORT_ESCAPES | {ord("'"): ord("'")})])
+
+
+def _any_of(options: list[str]) -> str:
+    return f"(?:{'|'.join(options)})" if options else NOTHING
+
+
+def _escapes(ranges: Ranges, letters: dict[int, int]) -> list[str]:
+    options = []
     short = [
-        chr(letter)
-        for code, letter in _SHORT_ESCAPES.items()
-        if intersection(ranges, ((code, code),))
+        chr(letter) for code, letter in letters.items() if intersection(ranges, ((code, code),))
     ]
     if short:
         options.append(rf"\\{as_text(characters(''.join(short)))}")
@@ -91,7 +110,7 @@ def as_json(ranges: Ranges) -> str:
     for lows, highs in _by_block(astral, 1024).items():
         high, low = _shifted(highs, 0xD800), _shifted(lows, 0xDC00)
         options.append(rf"\\u{numerals(high, 4, 16)}\\u{numerals(low, 4, 16)}")
-    return f"(?:{'|'.join(options)})" if options else NOTHING
+    return options
 
 
 @lru_cache(maxsize=4096)

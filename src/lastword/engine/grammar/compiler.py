@@ -3,6 +3,7 @@
 import re
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -14,10 +15,11 @@ from lastword.core.errors import RequestError
 from lastword.core.markup import Markup
 from lastword.core.repetition.detector import loop_rule
 from lastword.core.request import Constraint, Request, Tool, ToolChoice
-from lastword.core.syntax import CallSyntax
+from lastword.core.syntax import Format
 from lastword.core.token_turn import Vocabulary
 from lastword.engine.grammar.graph import Detail
-from lastword.engine.grammar.guide import Rules
+from lastword.engine.grammar.guide import HeaderRules, Rules
+from lastword.engine.grammar.lark import Lark, choice
 from lastword.engine.grammar.reply_grammar import Owner, ReplyGrammar
 from lastword.engine.grammar.size import TooLargeError
 from lastword.engine.grammar.steering import tokens_after_numbers
@@ -42,6 +44,8 @@ class _Demand(Struct, frozen=True):
     tools: tuple[Tool, ...] = ()
     forced: bool = False
     several: bool = False
+    wrapper: str = ""
+    """What may open the answer, before the constraint's own text."""
 
     @property
     def binds_answer(self) -> bool:
@@ -97,26 +101,22 @@ class _TokenizerAdapter:
 
 class Grammars:
     def __init__(
-        self, tokenizer: Tokenizer, vocabulary: Vocabulary, syntax: CallSyntax | None
+        self, tokenizer: Tokenizer, vocabulary: Vocabulary, format_: Format | None
     ) -> None:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
-        self._syntax = syntax
+        self._format = format_ or Format("none", None, None)
         self._marker_ids = {spelling: token for token, spelling in vocabulary.markers.items()}
         self._lock = threading.Lock()
         self._llg_tokenizer: LLTokenizer | None = None
         self._cached = lru_cache(maxsize=64)(self._compile_encoded)
+        self._header_matcher = lru_cache(maxsize=64)(self._compile_headers)
 
     def rules(self, request: Request, markup: Markup) -> Rules | None:
         """None if nothing has to be enforced."""
         budget = _thinking_budget(request) if markup.reasoning else None
-        forbidden = []
-        if (
-            (syntax := self._syntax)
-            and request.input.tools
-            and request.generation.tool_choice is ToolChoice.NONE
-        ):
-            forbidden = [syntax.opener, syntax.before_name] if syntax.bare else [syntax.opener]
+        forbids_calls = request.input.tools and request.generation.tool_choice is ToolChoice.NONE
+        forbidden = self._call_openers() if forbids_calls else []
         demand = _demand_of(request, markup)
         has_grammar = bool(demand.constraint or demand.tools)
         may_close_reasoning = budget is not None or (markup.reasoning and loop_rule(request))
@@ -124,11 +124,15 @@ class Grammars:
             return None
         compiled = self._cached(msgspec.json.encode(demand)) if has_grammar else None
         reasoning, encode = markup.reasoning, self._tokenizer.encode_within
+        matcher, channels = compiled and compiled.matcher, self._format.channels
+        answer, calls = (matcher, None) if demand.binds_answer else (None, matcher)
+        if channels and demand.binds_answer:  # Each binds messages of its own.
+            answer, calls = self._apart(demand)
         return Rules(
             vocabulary=self._vocabulary,
             markup=markup,
-            answer=compiled.matcher if compiled and demand.binds_answer else None,
-            calls=compiled.matcher if compiled and not demand.binds_answer else None,
+            answer=answer,
+            calls=calls,
             after_numbers=self._after_numbers if compiled and demand.is_json else None,
             is_exact=bool(demand.exact_parts),
             encode=self.llg_tokenizer().tokenize_str if compiled else encode,
@@ -137,7 +141,52 @@ class Grammars:
             budget=budget,
             forbidden=[text.encode() for text in forbidden],
             unenforced=compiled.unenforced if compiled else (),
+            headers=self._header_rules(demand, markup, forbids_calls=bool(forbids_calls)),
         )
+
+    def _call_openers(self) -> list[str]:
+        """The least text that commits a model to a call."""
+        if not (syntax := self._format.calls):
+            return []
+        if syntax.bare:
+            return [syntax.opener, syntax.before_name]
+        others = "".join(replace(self._format, calls=None).literals)
+        own = (each for each in self._marker_ids if each in syntax.opener and each not in others)
+        ends = [syntax.opener.index(token) + len(token) for token in own]
+        return [syntax.opener[: min(ends, default=len(syntax.opener))]]
+
+    def _apart(self, demand: _Demand) -> tuple[LLMatcher | None, LLMatcher | None]:
+        """The grammars of the answer alone, and of the calls alone."""
+        constraint = None if demand.forced else demand.constraint
+        answer = _Demand(constraint)
+        calls = _Demand(None, demand.tools, demand.forced, demand.several)
+        return (
+            self._cached(msgspec.json.encode(answer)).matcher if constraint else None,
+            self._cached(msgspec.json.encode(calls)).matcher if demand.tools else None,
+        )
+
+    def _header_rules(
+        self, demand: _Demand, markup: Markup, *, forbids_calls: bool
+    ) -> HeaderRules | None:
+        if not ((channels := markup.channels) and markup.reasoning):
+            return None
+        return HeaderRules(
+            reasoning=markup.reasoning.opener,
+            answer=() if demand.forced else channels.answer_headers,
+            calls=tuple(each for tool in demand.tools for each in channels.headers_for(tool.name)),
+            several_calls=demand.several,
+            is_bound=demand.binds_answer,
+            forbids_calls=forbids_calls,
+            matcher=self._header_matcher,
+        )
+
+    def _compile_headers(self, lead: str, headers: tuple[str, ...], may_end: bool) -> LLMatcher:
+        assert self._format.channels
+        lark = Lark(self._marker_ids)
+        # Some prompts leave even the first message's start to the model.
+        start = lark.text(lead) if lead else f"({lark.text(self._format.channels.start)})?"
+        rule = f"({start} {choice(map(lark.text, headers))}){'?' if may_end else ''}"
+        return LLMatcher(self.llg_tokenizer(), lark.grammar(rule), log_level=0, limits=_LIMITS)
 
     def llg_tokenizer(self) -> LLTokenizer:
         with self._lock:
@@ -188,11 +237,14 @@ class Grammars:
         return Compiled(matcher, tuple(sorted(writer.unenforced)))
 
     def _start_rule(self, writer: ReplyGrammar, demand: _Demand) -> str:
-        syntax, tools, several = self._syntax, demand.tools, demand.several
+        syntax, tools, several = self._format.calls, demand.tools, demand.several
         options = []
         if demand.constraint and not demand.forced:
-            options.append(writer.answer(demand.constraint))
-        if syntax and tools and demand.binds_answer:
+            wrapper = f"({writer.lark.text(demand.wrapper)})? " if demand.wrapper else ""
+            options.append(wrapper + writer.answer(demand.constraint))
+        if syntax and tools and self._format.channels:
+            options.append(writer.message(syntax, tools, forced=demand.forced, several=several))
+        elif syntax and tools and demand.binds_answer:
             options.append(writer.calls(syntax, tools, forced=demand.forced, several=several))
         elif syntax and tools:
             options.append(writer.rest_of_calls(syntax, tools, several=several))
@@ -216,7 +268,8 @@ def _demand_of(request: Request, markup: Markup) -> _Demand:
     several = (
         request.generation.parallel_calls and request.generation.tool_choice is not ToolChoice.NAMED
     )
-    return _Demand(request.generation.constraint, tools, forced, several)
+    wrapper = markup.wrapper.opener if markup.wrapper else ""
+    return _Demand(request.generation.constraint, tools, forced, several, wrapper)
 
 
 def _rehearse(matcher: LLMatcher, llg_tokenizer: LLTokenizer) -> None:

@@ -41,6 +41,21 @@ _TAIL = 64
 
 
 @dataclass(frozen=True)
+class HeaderRules:
+    """For a format with channels: the headers that a request allows, by their kind of message."""
+
+    reasoning: str
+    answer: tuple[str, ...]
+    calls: tuple[str, ...]
+    several_calls: bool
+    is_bound: bool
+    """The turn must give a call, or an answer under a grammar."""
+    forbids_calls: bool
+    matcher: Callable[[str, tuple[str, ...], bool], LLMatcher]
+    """Takes what leads up to a header, the headers allowed, and whether the turn may end instead."""
+
+
+@dataclass(frozen=True)
 class Rules:
     """What a request's choices share. Its matchers are only ever copied."""
 
@@ -63,6 +78,7 @@ class Rules:
     forbidden: list[bytes]
     """Text that would open a call, when no call is allowed."""
     unenforced: tuple[str, ...]
+    headers: HeaderRules | None
 
 
 class Guide:
@@ -80,8 +96,7 @@ class Guide:
         self._separators = 0
         self._calls_seen = 0
         self._tail = b""
-        if isinstance(turn.state, InAnswer):
-            self._activate()
+        self._begin()
         self._find_forced()
 
     @property
@@ -164,10 +179,7 @@ class Guide:
     def after(self, token: int) -> bool:
         """A token has been written. Returns whether the turn is complete."""
         self._tail = (self._tail + self._rules.vocabulary.pieces[token])[-_TAIL:]
-        if self._rules.calls:
-            is_complete = self._follow_calls(token)
-        else:
-            is_complete = self._active is not None and self._active.is_stopped()
+        is_complete = self._follow(token)
         if not is_complete:
             self._follow_reasoning()
             self._find_forced()
@@ -184,16 +196,29 @@ class Guide:
         self.forced.clear()
         self.unenforced += ("$schema",)
 
+    def _begin(self) -> None:
+        if isinstance(self._turn.state, InAnswer):
+            self._activate()
+
+    def _follow(self, token: int) -> bool:
+        """Bind what a token has begun. Returns whether the turn is complete."""
+        if self._rules.calls:
+            return self._follow_calls(token)
+        return self._active is not None and self._active.is_stopped()
+
     def _activate(self) -> None:
         self._active, self._pending = self._pending, None
+
+    @property
+    def _must_stop_reasoning(self) -> bool:
+        budget = self._rules.budget
+        is_over_budget = budget is not None and self._reasoning_tokens >= budget
+        return is_over_budget or self._turn.reasoning_looped
 
     def _find_forced(self) -> None:
         if self.forced:
             return
-        budget = self._rules.budget
-        is_over_budget = budget is not None and self._reasoning_tokens >= budget
-        must_close = is_over_budget or self._turn.reasoning_looped
-        if must_close and isinstance(self._turn.state, InReasoning):
+        if self._must_stop_reasoning and isinstance(self._turn.state, InReasoning):
             self.forced.extend(self._rules.closing)
         elif self._active:
             self.forced.extend(self._active.compute_ff_tokens())

@@ -9,18 +9,19 @@ from collections.abc import Callable, Collection
 from typing import assert_never
 
 from lastword.engine.grammar.characters import Spelling, as_json, either
-from lastword.engine.grammar.lark import Lark, choice, repeated
+from lastword.engine.grammar.lark import Lark, choice, repeated, string
 from lastword.engine.grammar.members import Members, member_list
 from lastword.engine.grammar.scalars import Constants, Multiples, Numbers, Strings, Words
 from lastword.engine.grammar.strings import every_spelling, quoted, spellings, text_terminal
 from lastword.engine.grammar.values import Array, Object, Option, OtherKeys, Value
 
-_COMMA, _COLON = '", "', '": "'
+_COLON = '": "'
 
 
 class JsonGrammar:
-    def __init__(self, lark: Lark) -> None:
+    def __init__(self, lark: Lark, comma: str = ", ") -> None:
         self._lark = lark
+        self._comma = string(comma)
         self._rules: dict[Value, str] = {}
         self._containers: dict[Array | Object, str] = {}
         self._unwritten: list[Value] = []
@@ -28,10 +29,13 @@ class JsonGrammar:
     def of(self, options: Collection[Option]) -> str:
         """An expression for any of some possible options."""
         expression = choice(map(self._option, options))
+        self._write_values()
+        return expression
+
+    def _write_values(self) -> None:
         while self._unwritten:
             value = self._unwritten.pop()
             self._lark.define(self._rules[value], *map(self._option, value.possible_options))
-        return expression
 
     def _value(self, value: Value) -> str:
         """The rule is written later, so that values can nest to any depth, and in cycles."""
@@ -75,9 +79,9 @@ class JsonGrammar:
         if room is None or room > len(leading):
             fewest = max(array.least - len(leading), 0)
             most = None if room is None else room - len(leading)
-            items = repeated(f"{_COMMA} {self._value(array.rest)}", fewest, most)
+            items = repeated(f"{self._comma} {self._value(array.rest)}", fewest, most)
         for index, item in reversed(list(enumerate(leading))):
-            items = self._lark.rule(f"{_COMMA if index else ''} {self._value(item)} {items}")
+            items = self._lark.rule(f"{self._comma if index else ''} {self._value(item)} {items}")
             if index >= array.least:
                 items += "?"
         return f'"[" {items} "]"'
@@ -100,7 +104,7 @@ class JsonGrammar:
             [member(f'/"{keys[name]}"/', value) for name, value in shape.required.items()],
             [member(f'/"{keys[name]}"/', value) for name, value in optional.items()],
             lark.rule(choice(others)) if others else None,
-            _COMMA,
+            self._comma,
             '"}"',
         )
         return f'"{{" {member_list(lark, shape, members)}'

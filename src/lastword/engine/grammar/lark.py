@@ -10,9 +10,12 @@ import re
 from collections.abc import Iterable, Mapping
 from itertools import count
 
+from lastword.core.syntax import ID, INDEX
 from lastword.engine.grammar.size import MAX_CHARACTERS, TooLargeError, check_depth
 
+ANY_TEXT = "/(?s:.*)/"
 _JSON_TOKEN = r'"[^"]*"|[{}\[\]]|[,:] '
+_SLOTS = {ID: "/[A-Za-z0-9_-]{1,64}/", INDEX: "/[0-9]{1,6}/"}
 
 
 class Lark:
@@ -20,7 +23,8 @@ class Lark:
 
     def __init__(self, marker_ids: Mapping[str, int]) -> None:
         self.marker_ids = marker_ids
-        self._markers = re.compile(f"({'|'.join(map(re.escape, marker_ids)) or '(?!)'})")
+        longest_first = sorted([*marker_ids, *_SLOTS], key=len, reverse=True)
+        self._markers = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
         self._definitions: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._subgrammars: list[dict[str, str]] = []
@@ -64,9 +68,20 @@ class Lark:
         for part in self._markers.split(text):
             if part in self.marker_ids:
                 pieces.append(f"<[{self.marker_ids[part]}]>")
+            elif part in _SLOTS:
+                pieces.append(_SLOTS[part])
             else:
                 pieces += map(string, filter(None, re.split(f"({_JSON_TOKEN})", part)))
         return " ".join(pieces)
+
+    def text_until(self, text: str | None, closer: str) -> str:
+        """What a terminal matches, or else any text, up to and including the first `closer`."""
+        spelled, *from_token = self._markers.split(closer, maxsplit=1)
+        if from_token:  # No terminal can take a marker token, so that is where this one ends.
+            terminal = f"{text or ANY_TEXT} {string(spelled)}" if spelled else text or ANY_TEXT
+            return f"{self.terminal(terminal)} {self.text(''.join(from_token))}"
+        inside = f"({text} & ~({ANY_TEXT} {string(closer)} {ANY_TEXT}))" if text else ANY_TEXT
+        return self.lazy_terminal(f"{inside} {string(closer)}")
 
     def _named(self, kind: str, options: str, expression: str) -> str:
         if (kind, expression) not in self._names:

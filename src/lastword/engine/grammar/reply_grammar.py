@@ -1,6 +1,6 @@
 """The grammar of an answer, or of calls in a model's own format."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
@@ -10,10 +10,11 @@ from lastword.core.errors import RequestError
 from lastword.core.request import Constraint, Tool
 from lastword.core.schemas.references import child_path
 from lastword.core.schemas.schema import Gap, schema_of
-from lastword.core.syntax import CallSyntax, Tags
+from lastword.core.syntax import Body, CallSyntax, Literals, Tags
 from lastword.engine.grammar.graph import Detail, Graph
 from lastword.engine.grammar.json_grammar import JsonGrammar
 from lastword.engine.grammar.lark import Lark, choice, string
+from lastword.engine.grammar.literal_grammar import LiteralGrammar
 from lastword.engine.grammar.size import TooLargeError
 from lastword.engine.grammar.tagged_grammar import TaggedGrammar
 from lastword.engine.grammar.values import Object, Value
@@ -81,18 +82,38 @@ class ReplyGrammar:
 
     def rest_of_calls(self, syntax: CallSyntax, tools: Sequence[Tool], *, several: bool) -> str:
         """From the name of a call that the model began by itself, to where it is free again."""
-        text, arguments = self.lark.text, self._all_arguments(syntax, tools, forced=False)
-        run = self._call(syntax, "", arguments)
+        arguments = self._all_arguments(syntax, tools, forced=False)
+        return self._run_on(syntax, self._call(syntax, "", arguments), arguments, several=several)
+
+    def message(
+        self, syntax: CallSyntax, tools: Sequence[Tool], *, forced: bool, several: bool
+    ) -> str:
+        """The name that a header gave, and then the whole text of its message."""
+        text, arguments = self.lark.text, self._all_arguments(syntax, tools, forced)
+        options = []
+        for name, expression in arguments.items():
+            heading = syntax.start + syntax.before_name + (name if syntax.has_name else "")
+            options.append(f"{string(name)} {text(heading + syntax.after_name)} {expression}")
+        return self._run_on(syntax, self.lark.rule(choice(options)), arguments, several=several)
+
+    def _run_on(
+        self, syntax: CallSyntax, run: str, arguments: Mapping[str, str], *, several: bool
+    ) -> str:
+        """A first call, and whatever else there is up to the closer."""
+        text = self.lark.text
         if several and syntax.closer:
             run += f" ({text(syntax.between)} {self._call(syntax, syntax.before_name, arguments)})*"
         return f"{run} {text(syntax.closer)}"
 
     def _call(self, syntax: CallSyntax, before_name: str, arguments: Mapping[str, str]) -> str:
         text = self.lark.text
-        options = (
-            f"{text(before_name + name + syntax.after_name)} {expression}"
-            for name, expression in arguments.items()
-        )
+
+        def heading(name: str) -> str:
+            if not syntax.label:
+                return text(before_name + name + syntax.after_name)
+            return f"{text(before_name + name)} ({text(syntax.label)})? {text(syntax.after_name)}"
+
+        options = (f"{heading(name)} {expression}" for name, expression in arguments.items())
         return self.lark.rule(choice(options))
 
     def _all_arguments(
@@ -100,6 +121,7 @@ class ReplyGrammar:
     ) -> dict[str, str]:
         """The rest of a call after its name. Unless forced or strict, it need only be well formed."""
         arguments, closer = {}, self.lark.text(syntax.after_arguments)
+        write = self._arguments_writer(syntax.body)
         for tool in tools:
             if forced or tool.strict:
                 root = self._root(
@@ -108,12 +130,18 @@ class ReplyGrammar:
             else:
                 root = self._any_object or self._root({}, Owner.of(tool), object_only=True)
                 self._any_object = root
-            if isinstance(syntax.body, Tags):
-                expression = TaggedGrammar(self.lark, self._json, syntax.body).of(root, closer)
-            else:
-                expression = f"{self._json.of(root.possible_options)} {closer}"
-            arguments[tool.name] = self.lark.rule(expression)
+            arguments[tool.name] = self.lark.rule(write(root, closer))
         return arguments
+
+    def _arguments_writer(self, body: Body | Tags | Literals) -> Callable[[Value, str], str]:
+        """Gives the expression for some arguments, followed by a closer."""
+        match body:
+            case Tags():
+                return TaggedGrammar(self.lark, self._json, body).of
+            case Literals():
+                return LiteralGrammar(self.lark, body).arguments
+            case Body():
+                return lambda root, closer: f"{self._json.of(root.possible_options)} {closer}"
 
     def _root(self, source: Any, owner: Owner, *, object_only: bool) -> Value:
         if owner.strict:

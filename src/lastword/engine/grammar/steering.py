@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-_PUNCTUATION = re.compile(r'["{}\[\],:]')
-_OPEN_NUMBER = re.compile(rb"(?:\A|[:,] |[\[\n>])-?\d+(?P<fraction>\.\d+)?(?:[eE][+-]?\d+)?\Z")
-_ENDERS = (",", "}", "]")
+_PUNCTUATION = re.compile(r"""["'{}\[\]),:]""")
+_OPEN_NUMBER = re.compile(
+    rb"(?:\A|[:,] |[a-z_][:=]|[\[\n>])-?\d+(?P<fraction>\.\d+)?(?:[eE][+-]?\d+)?\Z"
+)
+_ENDERS = (",", "}", "]", ")")
 _MOST_SHIFT = 9
 
 

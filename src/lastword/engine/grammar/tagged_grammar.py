@@ -3,19 +3,14 @@
 A string is written raw, and ends at the first closing tag. Any other value is JSON.
 """
 
-import json
-
-from lastword.core.arguments import PYTHON_WORDS
-from lastword.core.syntax import Tags
+from lastword.core.syntax import TYPE, Tags
 from lastword.engine.grammar.characters import as_text, either, literal
 from lastword.engine.grammar.json_grammar import JsonGrammar, other_key
 from lastword.engine.grammar.lark import Lark, choice, string
+from lastword.engine.grammar.literal_grammar import constants
 from lastword.engine.grammar.members import Members, member_list
 from lastword.engine.grammar.scalars import Constants, Numbers, Strings, Words
 from lastword.engine.grammar.values import Object, Option, Value
-
-_ANY_TEXT = "/(?s:.*)/"
-_KEY = r"/[^<>\n]+/"
 
 
 class TaggedGrammar:
@@ -31,14 +26,17 @@ class TaggedGrammar:
 
     def _arguments(self, shape: Object, closer: str) -> str:
         lark, tags = self._lark, self._tags
+        any_key = rf"/[^<>\n{literal(tags.before_value[0])}]+/"
+        type_word = choice(map(string, sorted({word for _, word in tags.type_words})))
+        before_value = f" {type_word} ".join(map(lark.text, tags.before_value.split(TYPE)))
 
         def member(key: str, value: Value) -> str:
-            tag = f"{lark.text(tags.before_key)} {key} {lark.text(tags.before_value)}"
+            tag = f"{lark.text(tags.before_key)} {key} {before_value}"
             return f"{tag} {lark.rule(self._value(value.possible_options))}"
 
         others = [
             member(
-                lark.terminal(f"{_KEY} & {other_key(shape, each, as_text, literal)}"), each.value
+                lark.terminal(f"{any_key} & {other_key(shape, each, as_text, literal)}"), each.value
             )
             for each in shape.possible_others
         ]
@@ -76,10 +74,7 @@ class TaggedGrammar:
         newline, _, rest = after_value.partition(closer)
         if text and newline:  # The reader drops one newline before the tag, if there is one.
             text = f'({text} "\\n" | {text} & ~/(?s:.*)\\n/)'
-        if closer in lark.marker_ids:
-            return f"{lark.terminal(text or _ANY_TEXT)} {lark.text(closer + rest)}"
-        inside = f"({text} & ~({_ANY_TEXT} {string(closer)} {_ANY_TEXT}))" if text else _ANY_TEXT
-        return f"{lark.lazy_terminal(f'{inside} {string(closer)}')} {lark.text(rest)}"
+        return f"{lark.text_until(text, closer)} {lark.text(rest)}"
 
 
 def _terminal(option: Option) -> str | None:
@@ -89,9 +84,7 @@ def _terminal(option: Option) -> str | None:
         case Words(texts):
             return f"/(?:{either(map(literal, texts))})/"
         case Constants(values):
-            words = {json.dumps(value) for value in values}
-            words |= {python for python, word in PYTHON_WORDS.items() if word in words}
-            return choice(map(string, sorted(words)))
+            return constants(values)
         case Numbers(terminal):
             return f"({terminal})"
         case _:

@@ -14,6 +14,7 @@ from lastword.core.events import (
     Extra,
     Failure,
     Json,
+    Notice,
     Reasoning,
     ReasoningSignature,
     Refusal,
@@ -94,7 +95,7 @@ class Writer:
         self._extras: Json = {}
         self._next_call: Json = {}
         self._stop: Json = {}
-        self._detections: list[Detections] = []
+        self._detections: list[Detections | Notice] = []
         self._frames = Frames()
         self._block: Json | None = None
         self._pieces: list[str] = []
@@ -167,7 +168,7 @@ class Writer:
                 self._next_call = {}
             case CallArguments():
                 self._grow(event.text, type="input_json_delta", partial_json=event.text)
-            case Detections():
+            case Detections() | Notice():
                 self._detections.append(event)
             case Extra() if event.protocol == NAME:
                 self._extra(event)

@@ -16,6 +16,7 @@ from lastword.core.events import (
     Failure,
     Json,
     Logprobs,
+    Notice,
     TokenLogprob,
     Usage,
 )
@@ -120,7 +121,7 @@ class ChunkWriter(ABC):
         self._usage = Usage()
         self._logprobs: dict[int, list[TokenLogprob]] = {}
         self._called: set[int] = set()
-        self._detections: list[Detections] = []
+        self._detections: list[Detections | Notice] = []
         """They go out with the next chunk."""
         self._opened = self._failed = False
 
@@ -176,7 +177,7 @@ class ChunkWriter(ABC):
                 return self._chunk(event.choice, self._empty() | finish)
             case Logprobs():
                 self._logprobs.setdefault(event.choice, []).extend(event.entries)
-            case Detections():
+            case Detections() | Notice():
                 self._detections.append(event)
             case Extra(place="choice") if event.protocol == FAMILY:
                 return self._chunk(event.choice, event.fields | self._empty())
@@ -203,7 +204,7 @@ class ChunkWriter(ABC):
             return self._once
         return self._once | {"usage": usage_body(self._usage)}
 
-    def _detection_fields(self, events: list[Detections]) -> Json:
+    def _detection_fields(self, events: list[Detections | Notice]) -> Json:
         return reply_fields(events)
 
     def _error(self, error: RequestError) -> bytes:

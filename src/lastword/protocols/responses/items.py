@@ -8,6 +8,7 @@ from lastword.core import arguments
 from lastword.core.cursor import Cursor, Parser
 from lastword.core.events import CallStart, Json, ReasoningSignature
 from lastword.core.request import Thought
+from lastword.core.scanning import MalformedError
 from lastword.protocols.responses.request import Offered, encrypted_content
 
 Send = Callable[..., None]
@@ -141,7 +142,7 @@ class CustomCallItem(CallItem):
         def sink(text: str, _: int) -> None:
             self._unescaped.append(text)
 
-        with contextlib.suppress(arguments.MalformedError):
+        with contextlib.suppress(MalformedError):
             if (yield from self._cursor.accept('{"input":')):
                 yield from arguments.unescaped_string(self._cursor, sink)
             else:  # An upstream's model ignored the schema: the tool gets what it wrote.

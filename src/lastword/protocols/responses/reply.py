@@ -16,6 +16,7 @@ from lastword.core.events import (
     Failure,
     Json,
     Logprobs,
+    Notice,
     Reasoning,
     ReasoningSignature,
     Refusal,
@@ -104,7 +105,7 @@ class Writer:
         self._open: items.Item | None = None
         self._logprobs: list[Json] = []
         self._frames = Frames()
-        self._detections: list[Detections] = []
+        self._detections: list[Detections | Notice] = []
         self._sent = 0
         self._unenforced: tuple[str, ...] = ()
 
@@ -188,7 +189,7 @@ class Writer:
         if isinstance(event, Logprobs):
             self._logprobs += logprobs_body(list(event.entries))
             return
-        if isinstance(event, Detections):
+        if isinstance(event, Detections | Notice):
             self._detections.append(event)
             return
         logprobs, self._logprobs = self._logprobs, []
