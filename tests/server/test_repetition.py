@@ -26,7 +26,7 @@ def test_a_loop_is_reported_as_cut_in_every_protocol(saying, gateway):
         assert choice.message.content == text
         assert server.message().stop_reason == "max_tokens"
         assert server.response().status == "incomplete"
-    assert local.complete("<|start|>").choices[0].finish_reason == "length"
+    assert local.complete("<|reply|>").choices[0].finish_reason == "length"
 
 
 def test_a_looping_upstream_is_hung_up_on(gateway):
@@ -65,7 +65,7 @@ class Ruminating:
             return think
         if close not in past:
             return self._ids[LINE.encode()]
-        return self._ids[b"<|end|>"] if answer in past else answer
+        return self._ids[b"<|eos|>"] if answer in past else answer
 
 
 @pytest.fixture
