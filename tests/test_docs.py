@@ -36,6 +36,7 @@ def test_links_lead_somewhere():
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             text = (page.parent / (path or page.name)).read_text(errors="replace")
             headings = [
-                heading.lower().replace(" ", "-") for heading in re.findall(r"^#+ (.*)", text, re.M)
+                heading.lower().replace(" ", "-").replace("`", "")
+                for heading in re.findall(r"^#+ (.*)", text, re.M)
             ]
             assert not anchor or anchor in headings, (page.name, path, anchor)

@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import math
+import re
 import ssl
 import time
 from collections.abc import Mapping
@@ -107,6 +108,21 @@ class Client:
             timeout=self._timeout,
             cookie_jar=aiohttp.DummyCookieJar(),
         )
+
+
+def base_url(url: str) -> str:
+    """The URL that the APIs' paths are added to. It gets a scheme and `/v1` if it lacks them."""
+    try:
+        parts = URL(url if "://" in url else f"http://{url}")
+    except ValueError as error:
+        raise LastwordError(f"the URL cannot be read: {error}") from None
+    if parts.scheme not in ("http", "https") or not parts.host:
+        raise LastwordError("the URL must start with http:// or https://, and name a host")
+    if parts.user or parts.query:
+        raise LastwordError("the URL cannot hold a password or a query: use --api-key")
+    base = str(parts).rstrip("/")
+    has_version = re.search(r"/v\d", parts.path)
+    return base if has_version else f"{base}/v1"
 
 
 def address_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

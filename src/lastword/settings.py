@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from lastword.core.errors import LastwordError
 from lastword.core.repetition.settings import RepetitionSetting
+from lastword.core.spellings import advised, key_advice
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 CHECK_BUDGET = 12_000
@@ -29,7 +30,8 @@ def shaped(pattern: str, words: str) -> Meta:
 def in_words(problem: str) -> str:
     for pattern, words in _WORDS.items():
         problem = problem.replace(pattern, words)
-    return problem
+    unknown = re.search(r"unknown field `(.*)`", problem)
+    return advised(problem, key_advice(unknown[1])) if unknown else problem
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

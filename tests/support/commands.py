@@ -6,6 +6,9 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+from typer.testing import CliRunner
+
+from lastword.cli import app
 from tests.support.serving import Server
 
 LASTWORD = [sys.executable, "-m", "lastword"]
@@ -15,6 +18,12 @@ def run(*arguments, text=""):
     return subprocess.run(
         [*LASTWORD, *arguments], input=text, capture_output=True, text=True, check=False
     )
+
+
+def invoke(*arguments, text=""):
+    """The same in this process, which is quicker. Lines are too wide to be wrapped."""
+    words = list(map(str, arguments))
+    return CliRunner().invoke(app, words, text, env={"COLUMNS": "400"}, catch_exceptions=False)
 
 
 @contextmanager

@@ -9,14 +9,13 @@ from http import HTTPStatus
 from typing import Any
 
 import aiohttp
-from yarl import URL
 
 from lastword.check.apis import APIS, DONE, Api
 from lastword.check.replies import Reply
 from lastword.check.verdicts import Fault, Refused, ServerError, Skip
 from lastword.core.errors import LastwordError
 from lastword.core.events import Json
-from lastword.http_client import Client, read_at_most
+from lastword.http_client import Client, base_url, read_at_most
 
 BUDGET_SPENT = "the token budget is spent"
 _CONNECT_SECONDS = 10
@@ -39,7 +38,7 @@ _MALFORMED_REPLY_ERRORS = (
 
 class Endpoint:
     def __init__(self, url: str, key: str | None, budget: int) -> None:
-        self.url = _base_url(url)
+        self.url = base_url(url)
         self.budget = budget
         self.spent = 0
         self._key = (key or "").strip()
@@ -136,21 +135,6 @@ class Endpoint:
         if self._key:
             text = text.replace(self._key, "$API_KEY")
         return " ".join(text.split())[:_MAX_EXCERPT_CHARACTERS]
-
-
-def _base_url(url: str) -> str:
-    """The URL that the APIs' paths are added to. It gets a scheme and `/v1` if it lacks them."""
-    try:
-        parts = URL(url if "://" in url else f"http://{url}")
-    except ValueError as error:
-        raise LastwordError(f"the URL cannot be read: {error}") from None
-    if parts.scheme not in ("http", "https") or not parts.host:
-        raise LastwordError("the URL must start with http:// or https://, and name a host")
-    if parts.user or parts.query:
-        raise LastwordError("the URL cannot hold a password or a query: use --api-key")
-    base = str(parts).rstrip("/")
-    has_version = re.search(r"/v\d", parts.path)
-    return base if has_version else f"{base}/v1"
 
 
 def _headers(api: Api, key: str) -> dict[str, str]:

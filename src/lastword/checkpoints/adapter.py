@@ -9,6 +9,7 @@ import math
 import re
 from collections import defaultdict
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -203,6 +204,9 @@ class AdaptedCheckpoint:
     @property
     def identity(self) -> object:
         return self.base.identity, self.adapter.identity
+
+    def weight_files(self) -> list[Path]:
+        return [*self.base.weight_files(), self.adapter.folder.path / _WEIGHTS]
 
     def text(self, name: str) -> str | None:
         own = self.adapter.folder.text(name)

@@ -46,6 +46,9 @@ class Checkpoint(Protocol):
     def identity(self) -> object:
         """Changes when the weights do."""
 
+    def weight_files(self) -> list[Path]:
+        """They are downloaded now, if need be."""
+
     def text(self, name: str) -> str | None:
         """The text of `tokenizer.json` or of a chat template."""
 

@@ -3,6 +3,7 @@
 A file is named for a hash of its inputs, so it is never updated in place. Beside it lies a checksum
 file, whose modification time is that of the last use. Processes that want the same file take turns
 by a lock, and only the first builds it. Each build first removes the files unused for 30 days.
+A file may also have a label, which tells a person what it is.
 """
 
 import hashlib
@@ -11,7 +12,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+import msgspec
 import xxhash
 from filelock import FileLock
 
@@ -19,8 +22,21 @@ from lastword import logs
 from lastword.core.errors import ModelError
 
 _CHECKSUM = ".lastword-xxh3"
+_LABEL = ".label"
 _PARTIAL = ".partial"
 _UNUSED_SECONDS = 30 * 24 * 3600
+
+
+class Label(msgspec.Struct, frozen=True):
+    sources: tuple[str, ...]
+    """The names of the models that it was made from."""
+    form: str
+
+
+class DerivedFile(NamedTuple):
+    path: Path
+    bytes: int
+    label: Label | None
 
 
 def folder() -> Path:
@@ -28,7 +44,9 @@ def folder() -> Path:
     return Path(os.environ.get("LASTWORD_CACHE_DIR") or home / "lastword")
 
 
-def derived(name: str, inputs: object, build: Callable[[Path], None]) -> Path:
+def derived(
+    name: str, inputs: object, build: Callable[[Path], None], label: Label | None = None
+) -> Path:
     """The file made from `inputs`, built now unless one is there that matches its checksum."""
     path = folder() / f"{name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:20]}"
     checksum = path.with_name(path.name + _CHECKSUM)
@@ -36,15 +54,40 @@ def derived(name: str, inputs: object, build: Callable[[Path], None]) -> Path:
         if _is_sound(path, checksum):
             with suppress(OSError):  # A read-only folder serves as well.
                 checksum.touch()
+                _attach(label, path)
             return path
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{path}.lock"):
             # Another process may have built it while this one waited for the lock.
             if not _is_sound(path, checksum):
                 _rebuild(path, checksum, build)
+                _attach(label, path)
     except OSError as error:
         raise _explained(error, path) from error
     return path
+
+
+def listed(name: str) -> list[DerivedFile]:
+    """The finished files of one kind."""
+    paths = (checksum.with_suffix("") for checksum in sorted(folder().glob(f"{name}-*{_CHECKSUM}")))
+    return [DerivedFile(p, p.stat().st_size, _label_of(p)) for p in paths if p.exists()]
+
+
+def remove(path: Path) -> None:
+    for suffix in ("", _PARTIAL, _LABEL, _CHECKSUM):
+        path.with_name(path.name + suffix).unlink(missing_ok=True)
+
+
+def _attach(label: Label | None, path: Path) -> None:
+    if label and label != _label_of(path):
+        path.with_name(path.name + _LABEL).write_bytes(msgspec.json.encode(label))
+
+
+def _label_of(path: Path) -> Label | None:
+    try:
+        return msgspec.json.decode(path.with_name(path.name + _LABEL).read_bytes(), type=Label)
+    except (OSError, msgspec.DecodeError):
+        return None
 
 
 def _rebuild(path: Path, checksum: Path, build: Callable[[Path], None]) -> None:
@@ -89,5 +132,4 @@ def _remove_unused() -> None:
     for checksum in folder().glob(f"*{_CHECKSUM}"):
         with suppress(OSError):
             if time.time() - checksum.stat().st_mtime > _UNUSED_SECONDS:
-                for suffix in ("", _PARTIAL, _CHECKSUM):
-                    checksum.with_suffix(suffix).unlink(missing_ok=True)
+                remove(checksum.with_suffix(""))

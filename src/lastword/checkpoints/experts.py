@@ -7,6 +7,7 @@ gpt-oss's stacks alternate those rows, and are either transposed or in MXFP4.
 """
 
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +52,9 @@ class ExpertCheckpoint(NamedTuple):
     @property
     def identity(self) -> object:
         return self.base.identity
+
+    def weight_files(self) -> list[Path]:
+        return self.base.weight_files()
 
     def text(self, name: str) -> str | None:
         return self.base.text(name)

@@ -87,6 +87,9 @@ class GgufCheckpoint:
         self._summary = json.loads(path.read_bytes())
         self.config: dict[str, Any] = self._summary["config.json"]
 
+    def weight_files(self) -> list[Path]:
+        return self._files
+
     def text(self, name: str) -> str | None:
         text: str | None = self._summary.get(name)
         return text

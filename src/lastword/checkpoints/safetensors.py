@@ -64,6 +64,9 @@ class FolderCheckpoint:
     def identity(self) -> object:
         return identity_of(location.path for location in self._locations.values())
 
+    def weight_files(self) -> list[Path]:
+        return list(self.fetch_weights())
+
     def has(self, name: str) -> bool:
         return name in self._locations
 

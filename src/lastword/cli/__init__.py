@@ -6,12 +6,15 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from lastword.cli import models
 from lastword.cli.batch import batch
 from lastword.cli.chat import chat
 from lastword.cli.check import check
+from lastword.cli.hints import Command, Group
 from lastword.cli.serve import serve
 
 app = typer.Typer(
+    cls=Group,
     help="An LLM server whose replies end exactly right.",
     no_args_is_help=True,
     add_completion=False,
@@ -36,4 +39,5 @@ def _main(
 
 
 for command in (serve, chat, batch, check):
-    app.command()(command)
+    app.command(cls=Command)(command)
+app.add_typer(models.app, name="models")

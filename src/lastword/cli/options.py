@@ -1,5 +1,6 @@
 """What the commands share: options, and how an error is shown."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -10,6 +11,8 @@ from typer import Argument, Option
 from lastword.core.errors import LastwordError
 from lastword.core.events import Json
 from lastword.settings import DEFAULT_MODEL, Precision, RunnerName
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def option(name: str, text: str, default: str | bool = False) -> Any:
@@ -43,12 +46,17 @@ ChatTemplate = Annotated[
 ]
 
 
+def printable(text: str) -> str:
+    """Without control characters, by which a model or a server could command the terminal."""
+    return _CONTROL.sub("", text)
+
+
 @contextmanager
 def reported() -> Iterator[None]:
     try:
         yield
     except LastwordError as error:
-        typer.echo(f"lastword: {error}", err=True)
+        typer.echo(printable(f"lastword: {error}"), err=True)
         raise typer.Exit(1) from None
 
 

@@ -14,6 +14,7 @@ from lastword.core.events import Event
 from lastword.core.markup import Markup
 from lastword.core.repetition.settings import RepetitionSetting
 from lastword.core.request import Control, Prompt, Request, Sampling
+from lastword.core.spellings import advised, field_advice
 from lastword.core.token_turn import Vocabulary
 from lastword.engine.grammar.compiler import Grammars
 from lastword.engine.healing import PrefixIndex
@@ -94,7 +95,9 @@ class Preparer:
         generation = request.generation
         if generation.foreign:
             name = generation.foreign[0]
-            raise RequestError(f"{name} is not supported for a model that runs here", name)
+            problem = f"{name} is not supported for a model that runs here"
+            advice = field_advice(name, request.envelope.origin.protocol)
+            raise RequestError(advised(problem, advice), name)
         if request.input.continued_text and (
             generation.constraint or generation.tool_choice.forced
         ):

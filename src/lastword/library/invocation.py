@@ -11,6 +11,7 @@ from lastword.core.events import Event, Json, Text, Token
 from lastword.core.fold import Choice, Fold, Result
 from lastword.core.limits import RequestLimits
 from lastword.core.request import Request
+from lastword.core.spellings import advised, field_advice
 from lastword.protocols import chat, completions
 from lastword.protocols.chat.request import ChatRequest
 from lastword.protocols.codec import Codec
@@ -111,7 +112,8 @@ def _read(prompt: PromptOrMessages, options: Json) -> tuple[Codec, Request]:
     known = {*wire.__struct_fields__, "detectors"} - {"prompt", "messages"}
     if unknown := options.keys() - known:
         name = min(unknown)
-        raise RequestError(f"{name} is not an option for {'text' if is_raw else 'messages'}", name)
+        problem = f"{name} is not an option for {'text' if is_raw else 'messages'}"
+        raise RequestError(advised(problem, field_advice(name, "chat")), name)
     try:
         given = {**options, "prompt" if is_raw else "messages": prompt}
         body = msgspec.json.decode(msgspec.json.encode(given, enc_hook=_plain))

@@ -27,6 +27,10 @@ _STEERING: Neutral = {
     **_unset("vllm_xargs", "logits_processors", "watermarking"),
     **_unset("lora_path", "regex", "ebnf", "stop_regex", "no_stop_trim", "custom_logit_processor"),
     "no_repeat_ngram_size": (0,),
+    # Ollama's own API
+    **_unset("options", "think"),
+    "format": ("text",),
+    "num_predict": (-1,),
     # OpenAI
     **_unset("moderation"),
 }
@@ -60,13 +64,16 @@ CHAT_ONLY: Neutral = {
 ORDINARY_OUTPUT = frozenset({*_STEERING, *CHAT_ONLY, "context_management"})
 """These change what the model writes, but add nothing to a reply that a detector cannot read."""
 
+_SET_EITHER_WAY = ("think",)
+"""Switches whose default is the model's, so that false also asks for something."""
+
 
 def fields_set(body: Mapping[str, Any], fields: Neutral) -> list[str]:
-    return [name for name in body if name in fields and _is_set(body[name], fields[name])]
+    return [name for name in body if name in fields and _is_set(name, body[name], fields[name])]
 
 
-def _is_set(value: Any, neutral: tuple[Any, ...]) -> bool:
+def _is_set(name: str, value: Any, neutral: tuple[Any, ...]) -> bool:
     """False leaves a switch off, unless its neutral value is true. Zero is a number like any other."""
     if value is False:
-        return True in neutral
+        return True in neutral or name in _SET_EITHER_WAY
     return value not in (None, "", [], {}, *neutral)

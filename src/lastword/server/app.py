@@ -11,6 +11,7 @@ from lastword.backends.registry import Registry
 from lastword.backends.request_log import error_fields
 from lastword.core.errors import RequestError
 from lastword.core.events import Json
+from lastword.core.spellings import advised, route_advice
 from lastword.protocols import chat, messages
 from lastword.server import metrics, page
 from lastword.server.access import Access
@@ -137,6 +138,8 @@ def make_app(
 def _error_response(
     http: web.Request, failure: Exception, extensions: Sequence[Extension]
 ) -> web.Response:
+    if isinstance(failure, web.HTTPNotFound) and (advice := route_advice(http.path)):
+        failure = RequestError(advised(f"there is no route {http.path}", advice), status=404)
     error = as_request_error(failure)
     visit = http[VISIT]
     metrics.ERRORS.labels(visit.route, error.status).inc()

@@ -1,5 +1,6 @@
 """The config file. Any mistake in it, an unknown key included, is reported with its key."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated
@@ -24,6 +25,12 @@ from lastword.settings import (
 )
 from lastword.upstream.servers import SERVERS
 
+_YAML_OR_JSON = re.compile(r"(\s*#.*\n)*+\s*(---|\{|[\w-]+:\s)")
+"""How such a file begins, after any comments."""
+_TOML_WANTED = (
+    "it is YAML or JSON, and --config takes TOML, with a [models.NAME] table for each model."
+    " An FMS Guardrails Orchestrator's YAML goes in --orchestrator-config"
+)
 _ORIGIN_WORDS = "an origin such as https://app.example, with no * or path"
 WebOrigin = Annotated[str, shaped(r"^[\w-]+://[^/*\s]+/?$", _ORIGIN_WORDS)]
 RedisUrl = Annotated[str, shaped(r"^(rediss?|unix)://", "a URL such as redis://HOST:6379")]
@@ -126,6 +133,11 @@ def renamed(config: Config, model: str | None, served_name: str) -> Config:
 
 def read_file(path: Path) -> Json:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
         raise LastwordError(f"cannot read {path}: {error}") from None
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        is_yaml = path.suffix in (".yaml", ".yml", ".json") or _YAML_OR_JSON.match(text)
+        raise LastwordError(f"cannot read {path}: {_TOML_WANTED if is_yaml else error}") from None

@@ -6,12 +6,15 @@ from typing import Any
 from lastword.core.errors import RequestError
 from lastword.core.events import Json
 from lastword.core.request import Attachment
+from lastword.core.spellings import advised, field_advice
 from lastword.upstream import errors
 
 
-def refuse(names: Iterable[str], protocol: str) -> None:
+def refuse(names: Iterable[str], protocol: str, asked_in: str = "") -> None:
+    """`asked_in` is the caller's protocol, whose own spelling of the field is then suggested."""
     if name := next(iter(names), None):
-        raise RequestError(f"{name} cannot be passed to this model's {protocol} upstream", name)
+        problem = f"{name} cannot be passed to this model's {protocol} upstream"
+        raise RequestError(advised(problem, asked_in and field_advice(name, asked_in)), name)
 
 
 def image_url(part: Attachment, protocol: str) -> str:

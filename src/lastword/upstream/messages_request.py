@@ -65,9 +65,8 @@ def _translated(request: Request, target: Target) -> Json:
         "seed": "seed" in sampling,
         "repetition_penalty": sampling.get("repetition_penalty", 1) != 1,
     }
-    refuse(
-        [*request.generation.foreign, *(name for name, value in asked.items() if value)], "Messages"
-    )
+    refuse(request.generation.foreign, "Messages", request.envelope.origin.protocol)
+    refuse((name for name, value in asked.items() if value), "Messages")
     generation, messages = request.generation, request.input.messages
     leading = next((i for i, message in enumerate(messages) if message.role != "system"), 0)
     system = [message.text for message in messages[:leading]]

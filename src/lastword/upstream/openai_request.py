@@ -131,7 +131,7 @@ def _leaves_stops_to_upstream(request: Request, target: Target) -> bool:
 
 def _translated(request: Request) -> Json:
     generation = request.generation
-    refuse(generation.foreign, "Chat")
+    refuse(generation.foreign, "Chat", request.envelope.origin.protocol)
     fields = present(
         messages=openai_messages.translated(request.input.messages),
         chat_template_kwargs=dict(request.input.template_arguments) or None,

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from lastword.checkpoints.checkpoint import Array
-from lastword.checkpoints.derived import derived
+from lastword.checkpoints.derived import Label, derived
+from lastword.checkpoints.names import name_of
 from lastword.checkpoints.progress import track
 from lastword.runners import machine
 from lastword.runners.cpu.layout import LINE
@@ -43,7 +44,9 @@ class Weights:
             for each in program.lookups
         ]
         inputs = (VERSION, model, bits, checkpoint.identity)
-        self.memory = rest = _map(derived("weights", inputs, partial(_write, tensors + tables)))
+        label = Label(tuple(dict.fromkeys(map(name_of, checkpoint.weight_files()))), f"int{bits}")
+        path = derived("weights", inputs, partial(_write, tensors + tables), label)
+        self.memory = rest = _map(path)
         for region, tensor in program.tensors:
             assert tensor.nbytes % LINE == 0
             region.memory, rest = rest[: tensor.nbytes], rest[tensor.nbytes :]

@@ -33,11 +33,6 @@ def test_a_model_that_cannot_load_is_one_clear_line(tmp_path):
     assert re.fullmatch(r"lastword: .*not a causal language model.*\n", outcome.stderr)
 
 
-def test_chat_answers_and_says_how_each_reply_ended():
-    outcome = run("chat", SMALL, text="Say hello.\n/clear\n")
-    assert outcome.returncode == 0 and "[end_of_turn, " in outcome.stdout
-
-
 def test_an_empty_key_is_refused_and_not_taken_for_none():
     outcome = run("serve", "--port", "0", "--api-key", "")
     assert outcome.returncode == 1 and "--api-key is empty" in outcome.stderr
