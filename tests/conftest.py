@@ -18,6 +18,8 @@ from tests.support.serving import eventually, in_thread, serving
 from tests.support.upstreams import Scripted
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 ON_EACH_RUNNER = pytest.mark.parametrize("runner", ["cpu", "torch"], scope="module")
 
 settings.register_profile(
@@ -74,6 +76,14 @@ def small(real_server, runner):
 @pytest.fixture
 def granite(real_server, runner):
     return real_server(DEFAULT_MODEL, runner)
+
+
+@pytest.fixture(scope="session")
+def retrieval():
+    """A server with the real models `embed` and `rerank`."""
+    sources = {"embed": EMBEDDER, "rerank": RERANKER}
+    with serving({name: load_model(each, threads=1) for name, each in sources.items()}) as server:
+        yield server
 
 
 @pytest.fixture

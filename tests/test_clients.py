@@ -11,7 +11,9 @@ import sys
 import pytest
 from pydantic import BaseModel
 
+from tests.support.commands import served
 from tests.support.manual import ROOT, blocks, run_python
+from tests.support.tiny import PASSAGE
 
 pytestmark = pytest.mark.clients
 RECIPES = ROOT / "docs/clients.md"
@@ -40,10 +42,39 @@ def no_telemetry(monkeypatch):
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
 
 
-@pytest.mark.parametrize("code", blocks("python", RECIPES))
+@pytest.mark.parametrize("code", [c for c in blocks("python", RECIPES) if "llama_index" not in c])
 def test_a_recipe_runs(code, granite, capsys):
     run_python(code, granite.url)
     assert capsys.readouterr().out.strip()
+
+
+def test_llamaindex_embeds_reranks_and_answers_from_one_server(tmp_path, monkeypatch, capsys):
+    (code,) = (each for each in blocks("python", RECIPES) if "llama_index" in each)
+    (tmp_path / "rag.toml").write_text(blocks("toml", ROOT / "docs/embeddings.md")[0])
+    (tmp_path / "documents").mkdir()
+    facts = {
+        "office": "The office opens at nine. The wifi password is tangerine-42.",
+        "guests": "Guests sign in at the desk, and may not use the printers.",
+        "logins": "Change the password of your laptop every year.",
+        "passage": PASSAGE * 2,
+    }
+    for name, text in facts.items():
+        (tmp_path / f"documents/{name}.txt").write_text(text)
+    with served("--config", tmp_path / "rag.toml") as server:
+        monkeypatch.chdir(tmp_path)
+        run_python(code, server.url)
+        counts = server.metrics()
+    printed = capsys.readouterr().out
+    assert "tangerine-42" in printed and printed.endswith("office.txt\n")
+    assert all(counts["tokens_total", "prompt", name] for name in ("embed", "rerank", "chat"))
+
+
+def test_langchain_embeds(retrieval):
+    from langchain_openai import OpenAIEmbeddings
+
+    options = {"base_url": f"{retrieval.url}/v1", "api_key": "dummy", "model": "embed"}
+    embeddings = OpenAIEmbeddings(check_embedding_ctx_length=False, **options)
+    assert embeddings.embed_documents(["Hi", "Oslo"])[1] == embeddings.embed_query("Oslo")
 
 
 @pytest.mark.parametrize("api", ["chat", "responses", "messages"])

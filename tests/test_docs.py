@@ -20,8 +20,8 @@ def examples(language):
 
 
 @pytest.mark.parametrize("code", examples("python"))
-def test_a_python_example_runs(code, granite, capsys):
-    run_python(code, granite.url)
+def test_a_python_example_runs(code, request, capsys):
+    run_python(code, request.getfixturevalue("retrieval" if ".embed" in code else "granite").url)
     assert bool(capsys.readouterr().out) == ("print(" in code)
 
 

@@ -20,8 +20,10 @@ from lastword.core.events import (
 )
 from lastword.core.fold import Choice, Result
 from lastword.core.request import ToolCall
+from lastword.core.retrieval import Ranked
 from lastword.core.stops import StopGate
 from lastword.library.generator import Generator
+from lastword.library.retrieval import Embeddings, Reranked
 from lastword.server.limits import Limits
 
 __all__ = [
@@ -31,6 +33,7 @@ __all__ = [
     "Choice",
     "Detection",
     "Detections",
+    "Embeddings",
     "End",
     "Ending",
     "Event",
@@ -40,8 +43,10 @@ __all__ = [
     "Logprobs",
     "ModelError",
     "Notice",
+    "Ranked",
     "Reasoning",
     "RequestError",
+    "Reranked",
     "Result",
     "StopGate",
     "Text",

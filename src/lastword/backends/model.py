@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
+from lastword.core.errors import RequestError
 from lastword.core.events import Event
 from lastword.core.request import Control, Request
+from lastword.core.retrieval import Embed, Ranking, Rerank, Vectors
 
 Stream: TypeAlias = AsyncGenerator[list[Event], None]
 """Events, in the batches that they became ready in.
@@ -54,6 +56,15 @@ class RemoteTokenizing(Protocol):
     async def detokenize_remotely(self, request: Request, tokens: list[int]) -> str: ...
 
 
+class Embedding(Protocol):
+    async def embed(self, request: Request, task: Embed) -> Vectors: ...
+
+
+class Reranking(Protocol):
+    async def rerank(self, request: Request, task: Rerank) -> Ranking:
+        """It may hold more documents than `top_n`."""
+
+
 class Generating(Protocol):
     """A model, or something that stands in front of one."""
 
@@ -63,10 +74,11 @@ class Generating(Protocol):
 
 
 class Model(ABC):
-    """Every model generates. What else it can do is stated here, so that nobody has to probe."""
+    """What a model can do is stated here, so that nobody has to probe."""
 
     context: int | None = None
     """The most tokens of a prompt and its reply together, where that is known."""
+    generates = True
     repairs_endings = False
     """The replies are another server's, and are put right here."""
 
@@ -77,6 +89,25 @@ class Model(ABC):
     @property
     def remote_tokenizing(self) -> RemoteTokenizing | None:
         return None
+
+    @property
+    def embedding(self) -> Embedding | None:
+        return None
+
+    @property
+    def reranking(self) -> Reranking | None:
+        return None
+
+    def cannot(self, asked: Literal["generate", "embed", "rerank"]) -> RequestError:
+        """The error for a request of a kind that is not for this model."""
+        abilities = {
+            "generate text (/v1/chat/completions and the like)": self.generates,
+            "embed (/v1/embeddings)": self.embedding,
+            "rerank (/v1/rerank)": self.reranking,
+        }
+        able = " and ".join(words for words, has in abilities.items() if has)
+        message = f"this model cannot {asked}; it can {able}"
+        return RequestError(message, "model", code="model_not_supported")
 
     @property
     def ready(self) -> bool:

@@ -2,8 +2,8 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import aclosing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import aclosing, contextmanager
 from typing import Any
 
 from lastword import logs
@@ -84,7 +84,7 @@ class RequestRecord:
         logs.info(
             "request complete",
             id=request.envelope.id,
-            cause=",".join(dict.fromkeys(self.causes)),
+            cause=",".join(dict.fromkeys(self.causes)) or None,
             status=self.status,
             **self._error_fields,
             prompt_tokens=usage.prompt_tokens,
@@ -110,16 +110,14 @@ def error_fields(error: RequestError) -> dict[str, Any]:
     return {"code": error.code, "field": field and field[:200]}
 
 
-async def logged(
-    request: Request, stream: Stream, *observers: Callable[[RequestRecord], None], **context: Any
-) -> Stream:
+@contextmanager
+def recorded(
+    request: Request, *observers: Callable[[RequestRecord], None], **context: Any
+) -> Iterator[RequestRecord]:
     """`context` is more fields for the log line."""
     record = RequestRecord(request)
     try:
-        async with aclosing(stream):
-            async for batch in stream:
-                record.add(batch)
-                yield batch
+        yield record
     except RequestError as error:
         record.fail(error)
         raise
@@ -130,3 +128,13 @@ async def logged(
         record.log(context)
         for observe in observers:
             observe(record)
+
+
+async def logged(
+    request: Request, stream: Stream, *observers: Callable[[RequestRecord], None], **context: Any
+) -> Stream:
+    with recorded(request, *observers, **context) as record:
+        async with aclosing(stream):
+            async for batch in stream:
+                record.add(batch)
+                yield batch

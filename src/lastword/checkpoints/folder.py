@@ -10,6 +10,8 @@ from lastword.core.errors import ModelError
 
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
+MODULES = "modules.json"
+SENTENCE_FILES = [MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"]
 _SETTINGS = [
     "config.json",
     "generation_config.json",
@@ -21,6 +23,9 @@ _SETTINGS = [
     TOOL_TEMPLATE,
     INDEX,
     ADAPTER_CONFIG,
+    "vocab.txt",
+    "added_tokens.json",
+    *SENTENCE_FILES,
 ]
 
 
@@ -62,5 +67,6 @@ class Folder:
         if not (config := hub.cached(self.source, "config.json")):
             return None
         folder = config.parent
-        complete = (folder / "tokenizer.json").exists() and any(folder.glob("*.safetensors"))
+        has_tokenizer = (folder / "tokenizer.json").exists() or (folder / "vocab.txt").exists()
+        complete = has_tokenizer and any(folder.glob("*.safetensors"))
         return folder if complete else None

@@ -116,11 +116,14 @@ class FolderCheckpoint:
 
     @cached_property
     def _locations(self) -> dict[str, _Location]:
-        return {
+        locations = {
             text_model_name(key): _Location(path, key)
             for path, keys in self.fetch_weights().items()
             for key in keys
         }
+        if "embed_tokens.weight" in locations:  # A decoder that was saved without its head.
+            return {f"model.{name}": location for name, location in locations.items()}
+        return locations
 
 
 def text_model_name(key: str) -> str:

@@ -36,9 +36,9 @@ def _prompt(request: Request) -> int:
     texts = [m.text + "".join(call.arguments for call in m.calls) for m in given.messages]
     texts += [str(tool.declaration()) for tool in given.tools]
     texts += [prompt for prompt in given.prompts if isinstance(prompt, str)]
-    texts += [given.suffix] * len(given.prompts)
+    beside_each = _tokens(given.suffix + given.query) * len(given.prompts)
     known_tokens = sum(len(prompt) for prompt in given.prompts if not isinstance(prompt, str))
-    return int(sum(map(_tokens, texts))) + known_tokens + 4 * len(given.messages) + 1
+    return int(sum(map(_tokens, texts)) + beside_each) + known_tokens + 4 * len(given.messages) + 1
 
 
 def _tokens(text: str) -> float:

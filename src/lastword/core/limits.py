@@ -20,6 +20,7 @@ class RequestLimits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     stop_length: Size = 1024
     n: Size = 128
     prompts: Size = 256
+    texts: Size = 2048
     top_logprobs: Size = 20
     schema_bytes: Size = 1 << 20
     schema_depth: Size = 64
@@ -31,7 +32,10 @@ class RequestLimits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         _within("stop", len(generation.stop), self.stops, "sequences")
         _within("stop", max(map(len, generation.stop), default=0), self.stop_length, "characters")
         _within("n", generation.n, self.n, "choices")
-        _within("prompt", len(given.prompts), self.prompts, "prompts")
+        if request.task:
+            _within(given.texts_param, len(given.prompts), self.texts, "texts")
+        else:
+            _within("prompt", len(given.prompts), self.prompts, "prompts")
         _within("logprobs", generation.logprobs or 0, self.top_logprobs, "alternatives")
         if generation.max_tokens is not None and generation.min_tokens > generation.max_tokens:
             raise RequestError("min_tokens is greater than max_tokens", "min_tokens")

@@ -20,6 +20,7 @@ from msgspec.structs import replace
 
 from lastword.core.events import Json
 from lastword.core.repetition.settings import RepetitionSetting
+from lastword.core.retrieval import Task
 
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 Prompt: TypeAlias = str | tuple[int, ...]
@@ -143,6 +144,8 @@ class Input(Struct, frozen=True, kw_only=True):
     prompts: tuple[Prompt, ...] = ()
     suffix: str = ""
     """What follows each of the prompts. The model writes what goes between."""
+    query: str = ""
+    """What the prompts are to be ranked for."""
     tools: tuple[Tool, ...] = ()
     template_arguments: Mapping[str, Any] = {}
     prefill: bool = False
@@ -151,6 +154,11 @@ class Input(Struct, frozen=True, kw_only=True):
     """End the prompt with the start of an assistant turn."""
     add_special_tokens: bool = True
     """For raw text prompts: add what the tokenizer adds, such as BOS."""
+
+    @property
+    def texts_param(self) -> str:
+        """The field that holds the prompts of a request with a task."""
+        return "documents" if self.query else "input"
 
     @property
     def continued_text(self) -> str:
@@ -241,6 +249,8 @@ class Request(Struct, frozen=True):
     generation: Generation = Generation()
     delivery: Delivery = Delivery()
     envelope: Envelope = field(default_factory=Envelope)
+    task: Task | None = None
+    """Given if it asks for vectors or a ranking, and not for a reply."""
 
     def with_generation(self, **changes: Any) -> "Request":
         return replace(self, generation=replace(self.generation, **changes))
@@ -264,7 +274,7 @@ class Request(Struct, frozen=True):
 
     @property
     def choices(self) -> int:
-        return self.generation.n * (len(self.input.prompts) or 1)
+        return 0 if self.task else self.generation.n * (len(self.input.prompts) or 1)
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:

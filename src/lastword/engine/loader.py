@@ -6,14 +6,16 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
-import tokenizers
 
 from lastword import logs
 from lastword.checkpoints import open_checkpoint
 from lastword.checkpoints.checkpoint import TOOL_TEMPLATE, Checkpoint
+from lastword.checkpoints.vocabulary import read_tokenizer
 from lastword.core.errors import ModelError
 from lastword.core.limits import RequestLimits
 from lastword.core.request import Sampling
+from lastword.encoders.loader import is_encoder, load_encoder
+from lastword.encoders.model import EncoderModel
 from lastword.engine.drafts.draft_model import DraftModel
 from lastword.engine.drafts.pairing import shared_vocabulary
 from lastword.engine.local_model import LocalModel
@@ -30,8 +32,10 @@ from lastword.runners.selection import choose_runner
 from lastword.settings import EngineSettings
 
 
-def load(source: str, settings: EngineSettings, limits: RequestLimits) -> LocalModel:
+def load(source: str, settings: EngineSettings, limits: RequestLimits) -> LocalModel | EncoderModel:
     checkpoint = open_checkpoint(source, settings.adapter)
+    if is_encoder(checkpoint):
+        return load_encoder(checkpoint, settings)
     prepared = choose_runner(checkpoint, settings)
     size = prepared.vocabulary_size
     tokenizer = load_tokenizer(checkpoint, size)
@@ -102,13 +106,7 @@ def _prepare_draft(
 
 
 def load_tokenizer(checkpoint: Checkpoint, size: int) -> Tokenizer:
-    if (text := checkpoint.text("tokenizer.json")) is None:
-        raise ModelError(f"{checkpoint.source} has no tokenizer.json")
-    try:
-        inner = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # The library raises plain exceptions.
-        raise ModelError(f"cannot read the tokenizer of {checkpoint.source}: {error}") from error
-    return Tokenizer(inner, size, _named_tokens(checkpoint))
+    return Tokenizer(read_tokenizer(checkpoint), size, _named_tokens(checkpoint))
 
 
 def _named_tokens(checkpoint: Checkpoint) -> dict[str, str]:

@@ -15,7 +15,7 @@ from functools import partial
 from lastword.backends.model import Generating, Model, Stream
 from lastword.core.errors import RequestError
 from lastword.core.estimates import estimate_usage
-from lastword.core.events import Cause, End, Ending, Event, Usage
+from lastword.core.events import Cause, Detections, End, Ending, Event, Usage
 from lastword.core.request import Control, Request
 from lastword.guard.catalog import Catalog, Side
 from lastword.guard.checks import Checks
@@ -23,7 +23,7 @@ from lastword.guard.detector import Context
 from lastword.guard.inputs import Screening, screen
 from lastword.guard.outputs import released, with_unchecked
 from lastword.guard.remote import verdict_fields
-from lastword.protocols.codec import Codec
+from lastword.protocols.codec import Reader
 from lastword.protocols.foreign import ORDINARY_OUTPUT
 from lastword.settings import Policy
 
@@ -32,7 +32,7 @@ class Guard:
     def __init__(
         self,
         request: Request,
-        codec: Codec,
+        codec: Reader,
         model: Model,
         catalog: Catalog,
         policy: Policy,
@@ -45,6 +45,7 @@ class Guard:
         self._checks_output = bool(policy.output or asked.output)
         self.admitted: Request | None = None if self._checks_input else request
         """What the model was given. None before the input has been checked, or if it was blocked."""
+        self.input_detections: list[Detections] = []
         self._request = request
         self._codec = codec
         self._model = model
@@ -100,6 +101,7 @@ class Guard:
             screening = await screen(self._request, self._codec, checks, self._model.tokenizing)
         finally:
             checks.cancel()
+        self.input_detections = screening.detections
         is_halted = self._halts_on_report and screening.detections
         self.admitted = None if is_halted else screening.admitted
         return screening

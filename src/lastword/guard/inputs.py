@@ -18,7 +18,7 @@ from lastword.core.request import Request
 from lastword.guard.checked_text import SLICE, CheckedText, Flag
 from lastword.guard.checks import Checks
 from lastword.guard.redaction import Redactor
-from lastword.protocols.codec import Codec
+from lastword.protocols.codec import Reader
 from lastword.protocols.passages import Part, Passage, rewritten
 
 _PASSAGE_COST = 100
@@ -32,7 +32,7 @@ class Screening(NamedTuple):
 
 
 async def screen(
-    request: Request, codec: Codec, checks: Checks, tokenizing: Tokenizing | None
+    request: Request, codec: Reader, checks: Checks, tokenizing: Tokenizing | None
 ) -> Screening:
     passages = await _read_passages(request, codec, checks, tokenizing)
     # A verdict detector is sent the whole conversation, and needs only some text to set it off.
@@ -62,7 +62,7 @@ async def screen(
 
 
 async def _read_passages(
-    request: Request, codec: Codec, checks: Checks, tokenizing: Tokenizing | None
+    request: Request, codec: Reader, checks: Checks, tokenizing: Tokenizing | None
 ) -> list[tuple[Passage, CheckedText]]:
     def detokenize(tokens: list[int]) -> str:
         if not tokenizing:
@@ -112,7 +112,7 @@ async def _redacted(text: str, redactor: Redactor) -> str:
     return "".join(pieces) + redactor.push("", final=True)
 
 
-def _read_again(request: Request, codec: Codec, changes: list[tuple[Part, str]]) -> Request:
+def _read_again(request: Request, codec: Reader, changes: list[tuple[Part, str]]) -> Request:
     origin = request.envelope.origin
     body = rewritten(origin.body, changes)
     try:
@@ -120,4 +120,4 @@ def _read_again(request: Request, codec: Codec, changes: list[tuple[Part, str]])
     except RequestError as error:
         raise RequestError(f"once redacted, the request is invalid: {error}", error.param) from None
     envelope = replace(request.envelope, origin=replace(origin, body=body))
-    return Request(redacted.input, redacted.generation, request.delivery, envelope)
+    return replace(redacted, delivery=request.delivery, envelope=envelope)

@@ -116,7 +116,9 @@ class Remote:
 
 def verdict_fields(request: Request, kind: str, text: str, *, is_output: bool) -> Json:
     """What a detector that judges a whole exchange is sent. On output, `text` is the reply."""
-    prompts = [{"role": "user", "content": str(prompt)} for prompt in request.input.prompts]
+    given = request.input
+    texts = (given.query, *given.prompts, given.suffix)
+    prompts = [{"role": "user", "content": str(text)} for text in texts if text]
     messages = prompts or list(map(message_body, request.input.messages))
     if kind == "text_generation":
         return {"prompt": "\n".join(each["content"] for each in messages), "generated_text": text}

@@ -5,24 +5,42 @@ import queue
 import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import aclosing, closing
 from functools import partial
 from os import PathLike, fspath
-from typing import Any, Literal, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
 import msgspec
 
 from lastword.backends.model import Model, Stream
-from lastword.backends.request_log import logged
+from lastword.backends.request_log import logged, recorded
 from lastword.backends.streams import putter
 from lastword.core.errors import LastwordError, ModelError
 from lastword.core.events import End, Event, Json, Usage
 from lastword.core.fold import Result
 from lastword.core.limits import RequestLimits
+from lastword.core.request import Request
 from lastword.library.invocation import Invocation, OnText, OnToken, PromptOrMessages
 from lastword.library.many import Many, Outcome
+from lastword.library.retrieval import (
+    Embeddings,
+    Reranked,
+    Texts,
+    embed_request,
+    embeddings_of,
+    rerank_request,
+    reranked_of,
+)
 from lastword.progress import progress_bar
+from lastword.protocols.codec import Reader
+from lastword.protocols.retrieval import EMBEDDINGS, RERANK
 from lastword.settings import DEFAULT_MODEL, EngineSettings, Policy, in_words
+
+if TYPE_CHECKING:
+    from lastword.guard.retrieval import Retrieved
+
+T = TypeVar("T")
 
 
 class Generator:
@@ -178,13 +196,41 @@ class Generator:
                     yield event
         yield unbatcher.usage
 
+    def embed(self, texts: Texts, **options: Any) -> Embeddings:
+        """A vector for each text, of any number. Options are the fields of an Embeddings request."""
+        return embeddings_of(_waited(self._retrieve(embed_request(texts, options), EMBEDDINGS)))
+
+    async def aembed(self, texts: Texts, **options: Any) -> Embeddings:
+        future = self._retrieve(embed_request(texts, options), EMBEDDINGS)
+        return embeddings_of(await asyncio.wrap_future(future))
+
+    def rerank(self, query: str, documents: Iterable[str], **options: Any) -> Reranked:
+        """The documents' indices and scores, best first. Options are a rerank request's fields."""
+        request = rerank_request(query, documents, options)
+        return reranked_of(_waited(self._retrieve(request, RERANK)))
+
+    async def arerank(self, query: str, documents: Iterable[str], **options: Any) -> Reranked:
+        future = self._retrieve(rerank_request(query, documents, options), RERANK)
+        return reranked_of(await asyncio.wrap_future(future))
+
+    def _retrieve(self, request: Request, reader: Reader) -> "Future[Retrieved]":
+        from lastword.guard.retrieval import guarded_retrieval
+
+        async def work() -> "Retrieved":
+            with recorded(request) as record:
+                return await guarded_retrieval(record, reader, self._model, self._catalog, Policy())
+
+        return self._submit(work)
+
     def _stream(self, call: Invocation) -> Stream:
         from lastword.guard.guard import Guard
 
+        if not self._model.generates:
+            raise self._model.cannot("generate")
         guard = Guard(call.request, call.codec, self._model, self._catalog, Policy())
         return logged(call.request, guard.generate())
 
-    def _submit(self, work: Callable[[], Coroutine[Any, Any, None]]) -> Any:
+    def _submit(self, work: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
         if not self._close.alive:
             raise LastwordError("this Generator is closed")
         return asyncio.run_coroutine_threadsafe(work(), self._loop)
@@ -219,6 +265,14 @@ class Generator:
             future.result()
         finally:
             future.cancel()
+
+
+def _waited(future: Future[T]) -> T:
+    """Ctrl-C cancels the work."""
+    try:
+        return future.result()
+    finally:
+        future.cancel()
 
 
 def _load(source: Any, settings: Json, limits: RequestLimits) -> Model:

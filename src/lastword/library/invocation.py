@@ -114,16 +114,20 @@ def _read(prompt: PromptOrMessages, options: Json) -> tuple[Codec, Request]:
         name = min(unknown)
         problem = f"{name} is not an option for {'text' if is_raw else 'messages'}"
         raise RequestError(advised(problem, field_advice(name, "chat")), name)
+    codec = completions.CODEC if is_raw else chat.CODEC
+    return codec, codec.read(as_body({**options, "prompt" if is_raw else "messages": prompt}))
+
+
+def as_body(given: Json) -> Json:
     try:
-        given = {**options, "prompt" if is_raw else "messages": prompt}
-        body = msgspec.json.decode(msgspec.json.encode(given, enc_hook=_plain))
+        return msgspec.json.decode(msgspec.json.encode(given, enc_hook=_plain), type=Json)
     except (TypeError, UnicodeEncodeError) as error:
         raise RequestError(f"the request cannot be written as JSON: {error}") from None
-    codec = completions.CODEC if is_raw else chat.CODEC
-    return codec, codec.read(body)
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, str):  # Such as NumPy's, which is a subclass.
+        return str(value)
     if not isinstance(value, _Pydantic):
         raise TypeError(f"it holds a {type(value).__name__}")
     return value.model_dump()

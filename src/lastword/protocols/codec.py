@@ -44,10 +44,14 @@ class Writer(Protocol):
 
 
 @dataclass(frozen=True)
-class Codec:
+class Reader:
     read: Callable[[Json], Request]
     passages: Callable[[Mapping[str, Any], Detokenize], Iterable[Passage]]
     """All the text in a body that `read` has accepted."""
+
+
+@dataclass(frozen=True)
+class Codec(Reader):
     writer: Callable[[Request], Writer]
     reply: Callable[[Request, Result], Json]
     error: Callable[[RequestError], Json]

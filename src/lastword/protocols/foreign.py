@@ -61,6 +61,19 @@ CHAT_ONLY: Neutral = {
 }
 """Chat's fields that Messages and Responses lack, or spell another way."""
 
+RETRIEVAL: Neutral = {
+    **dict.fromkeys(("normalize", "normalized", "use_activation", "activation"), (True,)),
+    **dict.fromkeys(("embedding_type", "output_dtype"), ("float", ["float"])),
+    **dict.fromkeys(("truncation_side", "truncation_direction"), ("right", "Right")),
+    "embed_dtype": ("float32",),
+    "embd_normalize": (2,),
+    "endianness": ("native", "little"),
+    "rank_fields": (["text"],),
+    **_unset("task", "late_chunking", "return_multivector", "output_dimension", "instruction"),
+    **_unset("max_chunks_per_doc", "max_tokens_per_query", "raw_scores", "chat_template_kwargs"),
+}
+"""The same, for embeddings and reranking."""
+
 ORDINARY_OUTPUT = frozenset({*_STEERING, *CHAT_ONLY, "context_management"})
 """These change what the model writes, but add nothing to a reply that a detector cannot read."""
 

@@ -45,6 +45,8 @@ class OtelTracer(Tracer):
     def span(self, visit: Visit, request: Request) -> Iterator[Callable[[RequestRecord], None]]:
         """The visit's `traceparent` becomes this span's, so upstreams' spans are its children."""
         operation = "text_completion" if request.input.prompts else "chat"
+        if request.task:
+            operation = request.envelope.origin.protocol
         model = request.envelope.model[:200] or visit.model
         attributes = _request_attributes(request) | {
             "gen_ai.operation.name": operation,
@@ -110,7 +112,7 @@ def _reply_attributes(record: RequestRecord) -> dict[str, Any]:
     usage, is_streamed = record.usage, record.request.delivery.stream
     return {
         "gen_ai.response.model": record.request.envelope.model[:200],
-        "gen_ai.response.finish_reasons": [cause.value for cause in record.causes],
+        "gen_ai.response.finish_reasons": [cause.value for cause in record.causes] or None,
         "gen_ai.response.time_to_first_chunk": record.first_seconds if is_streamed else None,
         "gen_ai.usage.input_tokens": usage.prompt_tokens,
         "gen_ai.usage.output_tokens": usage.completion_tokens,

@@ -16,6 +16,7 @@ from contextlib import aclosing
 from typing import Literal, NoReturn
 
 from lastword.backends.model import Stream
+from lastword.backends.request_log import RequestRecord
 from lastword.core.errors import RequestError
 from lastword.core.estimates import estimate_usage
 from lastword.core.events import CallArguments, End, Reasoning, Text, Usage
@@ -100,6 +101,12 @@ class Quota:
             if not accepted:
                 self._unsettled_tokens = -reserved
             raise
+
+    def count(self, record: RequestRecord) -> None:
+        """For a request with no stream. One that was refused costs nothing."""
+        used = record.usage.prompt_tokens
+        if used or record.status:  # Or else the caller hung up, and the estimate stands.
+            self._unsettled_tokens = used - self._reserved_tokens
 
     async def settle(self) -> None:
         """This happens once, and goes on if the caller hangs up meanwhile."""

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from lastword.core.events import Json
 from lastword.protocols import chat, completions, messages, responses
-from lastword.server import metrics, page
+from lastword.server import metrics, page, retrieval
 from lastword.server.deployment import DEPLOYMENT, MODELS
 from lastword.server.exchange import json_response
 from lastword.server.service import Endpoint, Service
@@ -34,6 +34,7 @@ class Routes:
         generate, tokens = self._service.generate, TokenRoutes(self._service)
         return [
             *(web.post(path, partial(generate, each)) for path, each in _ENDPOINTS.items()),
+            *retrieval.routes(self._service),
             web.post("/v1/messages/count_tokens", self.count_tokens),
             web.post("/v1/responses/input_tokens", self.count_response_tokens),
             *StoredRoutes(self._service.history, self._service.background).table(),

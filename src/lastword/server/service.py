@@ -77,16 +77,16 @@ class Service:
                 self._store(event_log.SIGNALS_PREFIX, signals),
             )
         )
-        self._tracer = configured_tracer()
+        self.tracer = configured_tracer()
 
     async def generate(self, endpoint: Endpoint, http: web.Request) -> web.StreamResponse:
         visit = http[VISIT]
         body, conversation = await self._body(endpoint, http)
         asked = endpoint.codec.read(body)
         async with AsyncExitStack() as leases:
-            traced = leases.enter_context(self._tracer.span(visit, asked))
-            request = self._with_envelope(http, asked)
-            await _reserve(http, request)
+            traced = leases.enter_context(self.tracer.span(visit, asked))
+            request = self.with_envelope(http, asked)
+            await reserve(http, request)
             observer = metrics.Observer(visit.model, key=visit.key.name, route=visit.route)
             heading = exchange.Heading(request.envelope.model)
             job = _Job(endpoint, http, request, conversation, heading, observer, leases, [])
@@ -118,7 +118,7 @@ class Service:
 
     async def close(self) -> None:
         await self.background.close()
-        await self._tracer.close()
+        await self.tracer.close()
         for store in filter(None, (self._cache, self.history.store)):
             await store.close()
 
@@ -126,7 +126,7 @@ class Service:
         self, endpoint: Endpoint, http: web.Request
     ) -> tuple[Json, history.Conversation | None]:
         """The body, with any stored items that it refers to written into it."""
-        body = await _addressed_body(http)
+        body = await addressed_body(http)
         if not endpoint.keeps_history:
             return body, None
         try:
@@ -142,11 +142,11 @@ class Service:
         self, http: web.Request, request: Request
     ) -> AsyncIterator[tuple[Request, Lease]]:
         """The request with its envelope filled in, and a lease on its model."""
-        request = self._with_envelope(http, request)
+        request = self.with_envelope(http, request)
         async with http[MODELS].lease(request.envelope.model) as lease:
             yield request, lease
 
-    def _with_envelope(self, http: web.Request, request: Request) -> Request:
+    def with_envelope(self, http: web.Request, request: Request) -> Request:
         self._config.limits.check(request)
         _, name = http[MODELS].resolve(request.envelope.model)
         origin = replace(
@@ -196,6 +196,8 @@ class Service:
     async def _reply_of(self, job: _Job, name: str) -> Stream:
         http, request, models = job.http, job.request, job.http[MODELS]
         lease = await job.leases.enter_async_context(models.lease(name))
+        if not lease.model.generates:
+            raise lease.model.cannot("generate")
         if name != request.envelope.model:
             asked_entry, _ = models.resolve(request.envelope.model)
             lease = lease._replace(policy=models.policies[asked_entry].joined(lease.policy))
@@ -235,7 +237,7 @@ def _accounted(job: _Job, stream: Stream, traced: Callable[[RequestRecord], None
     return logged(request, stream, job.observer, traced, **visit.log_fields())
 
 
-async def _addressed_body(http: web.Request) -> Json:
+async def addressed_body(http: web.Request) -> Json:
     """The model is noted at once, so that the log can name it if the rest of the body is refused."""
     body = await http[TICKET].json()
     if isinstance(name := body.get("model") or "", str):
@@ -243,11 +245,11 @@ async def _addressed_body(http: web.Request) -> Json:
     return body
 
 
-async def _reserve(http: web.Request, request: Request) -> None:
+async def reserve(http: web.Request, request: Request) -> None:
     """The memory and the tokens that a request is known to need, before any work is done for it."""
     if request.delivery.background:
         http[TICKET].hold_background_place()
-    http[TICKET].hold_choices(request.choices)
+    http[TICKET].hold_choices(request.choices or len(request.input.prompts))
     http[TICKET].hold_reply(replies.echo_bytes(request))
     if quota := http[VISIT].quota:
         await quota.reserve_prompt(request)

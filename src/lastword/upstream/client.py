@@ -3,24 +3,33 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
-from lastword.backends.model import Health, Model, RemoteTokenizing, Stream
+from lastword.backends.model import Embedding, Health, Model, RemoteTokenizing, Reranking, Stream
 from lastword.backends.streams import collect
 from lastword.backends.validation import validated
 from lastword.core.errors import RequestError
+from lastword.core.events import Json
 from lastword.core.request import Control, Request
+from lastword.core.retrieval import Embed, Ranking, Rerank, Vectors
 from lastword.http_client import Client
 from lastword.settings import UpstreamSettings
-from lastword.upstream import messages_reply, messages_request, openai_reply, openai_request
+from lastword.upstream import (
+    messages_reply,
+    messages_request,
+    openai_reply,
+    openai_request,
+    retrieval,
+)
 from lastword.upstream.attempt import Setup, counted, prompt_body
 from lastword.upstream.body import Target
 from lastword.upstream.dialect import Dialect
-from lastword.upstream.failover import Failover
-from lastword.upstream.fields import count_of, without
+from lastword.upstream.failover import Failover, note_failure
+from lastword.upstream.fields import count_of, present, without
 from lastword.upstream.link import Link
 from lastword.upstream.replicas import Replica, Replicas, context_of, listed_models
-from lastword.upstream.servers import OTHER, SERVERS
+from lastword.upstream.servers import OTHER, SERVERS, Server
 from lastword.upstream.tokenizers import PromptTokenizer, Tokenizer
 
 T = TypeVar("T")
@@ -74,6 +83,21 @@ class Upstream(Model):
     @property
     def remote_tokenizing(self) -> RemoteTokenizing | None:
         return self if self.setup.settings.protocol == "chat" else None
+
+    @property
+    def embedding(self) -> Embedding | None:
+        """Whether its server has such a route is for that server to say."""
+        return self if self.setup.settings.protocol == "chat" else None
+
+    @property
+    def reranking(self) -> Reranking | None:
+        return self if self.setup.settings.protocol == "chat" else None
+
+    async def embed(self, request: Request, task: Embed) -> Vectors:
+        return await self._retrieve(request, partial(retrieval.embed, request, task))
+
+    async def rerank(self, request: Request, task: Rerank) -> Ranking:
+        return await self._retrieve(request, partial(retrieval.rerank, request, task))
 
     def generate(self, request: Request, control: Control) -> Stream:
         return validated(request, self._unvalidated(request))
@@ -149,6 +173,25 @@ class Upstream(Model):
     def _unvalidated(self, request: Request) -> Stream:
         request = request.with_default_repetition(self.setup.settings.repetition_detection)
         return Failover(self.setup, self._replicas, request, self._on_failure).batches()
+
+    async def _retrieve(
+        self, request: Request, ask: Callable[[Link, Server, Json], Awaitable[T]]
+    ) -> T:
+        body = without(request.envelope.origin.body, "model")
+        body |= present(model=self.setup.model(request) or None)
+        untried = list(self._replicas.order(request))
+        while True:
+            replica = untried.pop(0)
+            link = self.setup.link(replica, request)
+            replica.load += 1
+            try:
+                return await ask(link, await replica.identify(link), body)
+            except RequestError as error:
+                is_its_own = note_failure(self._replicas, replica, request, error, self._on_failure)
+                if not (is_its_own and untried):
+                    raise
+            finally:
+                replica.load -= 1
 
     async def _on_any_replica(
         self, request: Request | None, ask: Callable[[Replica, Link], Awaitable[T]]

@@ -142,22 +142,32 @@ class Failover:
         return estimate_usage(self._request, None, len(texts), sum(map(len, texts)))
 
     def _note(self, replica: Replica, error: RequestError) -> bool:
-        """Returns whether the fault is the replica's own. A refusal would be the same anywhere."""
-        is_its_own = error.status >= 500 or error.status == 429
-        if is_its_own or error.status in _ADVICE:
-            logs.warning(
-                "upstream failed",
-                id=self._request.envelope.id,
-                replica=self._replicas.all.index(replica),
-                status=error.status,
-                why=_why(error),
-            )
-        if is_its_own:
-            self._replicas.failed(replica)
-            self._on_failure()
-        if isinstance(error, errors.Unreachable):
-            replica.forget()
-        return is_its_own
+        return note_failure(self._replicas, replica, self._request, error, self._on_failure)
+
+
+def note_failure(
+    replicas: Replicas,
+    replica: Replica,
+    request: Request,
+    error: RequestError,
+    on_failure: Callable[[], None],
+) -> bool:
+    """Returns whether the fault is the replica's own. A refusal would be the same anywhere."""
+    is_its_own = error.status >= 500 or error.status == 429
+    if is_its_own or error.status in _ADVICE:
+        logs.warning(
+            "upstream failed",
+            id=request.envelope.id,
+            replica=replicas.all.index(replica),
+            status=error.status,
+            why=_why(error),
+        )
+    if is_its_own:
+        replicas.failed(replica)
+        on_failure()
+    if isinstance(error, errors.Unreachable):
+        replica.forget()
+    return is_its_own
 
 
 def _why(error: RequestError) -> str | None:

@@ -41,6 +41,19 @@ class Overseer:
             return Room(context)  # The real request will be refused in its own words, if at all.
         return Room(context or await self.context(link, model), prompt or None)
 
+    async def embed_whole(self, link: Link, body: Json) -> Json | None:
+        if await _loaded(link) is None:
+            return None
+        asked = {name: body.get(name) for name in ("model", "input", "dimensions", "keep_alive")}
+        reply = await link.json(link.root("/api/embed"), present(**asked, truncate=False))
+        vectors = reply.get("embeddings")
+        return {
+            "data": [{"embedding": each} for each in vectors]
+            if isinstance(vectors, list)
+            else None,
+            "usage": {"prompt_tokens": count_of(reply, "prompt_eval_count")},
+        }
+
     async def recover(self, link: Link, model: str) -> None:
         """A stream that its client closes can keep its slot for good. Unloading frees it."""
         with suppress(RequestError):

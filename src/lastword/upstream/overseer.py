@@ -22,5 +22,8 @@ class Overseer(Protocol):
     async def admit(self, link: Link, body: Json, size: int) -> Room:
         """Raises if the server would shorten the prompt. `size` is the body's, in bytes."""
 
+    async def embed_whole(self, link: Link, body: Json) -> Json | None:
+        """An Embeddings reply for which no text was shortened. None if that cannot be asked for."""
+
     async def recover(self, link: Link, model: str) -> None:
         """The server has let a request time out."""

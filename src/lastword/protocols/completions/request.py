@@ -19,7 +19,7 @@ class CompletionRequest(openai.Options, kw_only=True):
 def read(body: Json) -> Request:
     wire = convert(body, CompletionRequest)
     given = Input(
-        prompts=_prompts(wire.prompt),
+        prompts=read_prompts(wire.prompt, "prompt"),
         suffix=wire.suffix or "",
         add_special_tokens=wire.add_special_tokens is not False,
     )
@@ -31,12 +31,12 @@ def read(body: Json) -> Request:
     return wire.request(Origin("completions", body), given, logprobs=logprobs, echo=bool(wire.echo))
 
 
-def _prompts(prompt: str | list[Any]) -> tuple[Prompt, ...]:
+def read_prompts(prompt: str | list[Any], param: str) -> tuple[Prompt, ...]:
     """A text, token ids, or a list of either."""
     if isinstance(prompt, str):
         return (prompt,)
     if not prompt:
-        raise RequestError("prompt is an empty list", "prompt")
+        raise RequestError(f"{param} is an empty list", param)
     if isinstance(prompt[0], int):
-        return (convert(prompt, tuple[Count, ...], "prompt"),)
-    return convert(prompt, tuple[str | tuple[Count, ...], ...], "prompt")
+        return (convert(prompt, tuple[Count, ...], param),)
+    return convert(prompt, tuple[str | tuple[Count, ...], ...], param)

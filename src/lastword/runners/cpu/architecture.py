@@ -56,8 +56,8 @@ class Architecture:
         ropes = [mixer.rope for mixer in self.mixers.values() if isinstance(mixer, Attention)]
         return next((rope.long_rope_after for rope in ropes if rope), None)
 
-    def program(self, checkpoint: Checkpoint, bits: int) -> Program:
-        """The forward pass, from tokens to the buffer `logits`."""
+    def body(self, checkpoint: Checkpoint, bits: int) -> Program:
+        """The forward pass, from tokens to the stream that the last layer leaves."""
         states = {index: mixer.state for index, mixer in self.mixers.items() if mixer.state}
         p = Program(checkpoint, bits, self.stream, CacheLayout(states))
         size = self.vocabulary_size
@@ -66,6 +66,11 @@ class Architecture:
             self.per_layer_embedding.prepare(p)
         for layer in self.layers:
             layer.forward(p)
+        return p
+
+    def program(self, checkpoint: Checkpoint, bits: int) -> Program:
+        """The whole pass, to the buffer `logits`."""
+        p, size = self.body(checkpoint, bits), self.vocabulary_size
         p.wanted_only = True
         normed = p.rows("normed", p.columns)
         p.run(

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from lastword.runners.cpu.layout import BLOCK, MAX_DRAFTS, MAX_ROWS, QUERIES
+from lastword.runners.cpu.layout import BLOCK, MAX_DRAFTS, QUERIES
 from lastword.runners.cpu.operations import Run
 from lastword.runners.cpu.pointers import FloatPointer, Int64Pointer
 from lastword.runners.cpu.rope import Rope
@@ -21,10 +21,10 @@ from lastword.runners.interface import Segment
 class _Angles:
     """Each row's cosines and then its sines. Dimensions that RoPE leaves alone turn by nothing."""
 
-    def __init__(self, rope: Rope, head_size: int) -> None:
-        self.table = np.zeros((MAX_ROWS, 2, head_size // 2), np.float32)
+    def __init__(self, rope: Rope, head_size: int, max_rows: int) -> None:
+        self.table = np.zeros((max_rows, 2, head_size // 2), np.float32)
         self.table[:, 0] = 1
-        self.query_scales = np.ones(MAX_ROWS, np.float32)
+        self.query_scales = np.ones(max_rows, np.float32)
         self._rope = rope
         self._frequencies = np.array([rope.frequencies, rope.long_frequencies], np.float32)
 
@@ -43,10 +43,11 @@ class _Angles:
 class Batch:
     """Its pointers hold for every step. A count is a pair: for all rows, and for the wanted ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_rows: int) -> None:
+        self._max_rows = max_rows
         self._counts = np.zeros(3, np.int64)
-        self._columns = np.zeros((5, MAX_ROWS), np.int64)
-        self._runs = np.zeros((MAX_ROWS, len(Run._fields)), np.int64)
+        self._columns = np.zeros((5, max_rows), np.int64)
+        self._runs = np.zeros((max_rows, len(Run._fields)), np.int64)
         self._angles: dict[tuple[Rope, int], _Angles] = {}
         self._bundles: dict[int, NDArray[np.int64]] = {}
         self.rows = Int64Pointer.to(self._counts)
@@ -59,13 +60,15 @@ class Batch:
     def angles(self, rope: Rope, head_size: int) -> tuple[FloatPointer, FloatPointer]:
         """The rows' angles, and the scales of their queries."""
         if (rope, head_size) not in self._angles:
-            self._angles[rope, head_size] = _Angles(rope, head_size)
+            self._angles[rope, head_size] = _Angles(rope, head_size, self._max_rows)
         angles = self._angles[rope, head_size]
         return FloatPointer.to(angles.table), FloatPointer.to(angles.query_scales)
 
     def bundles(self, sharing: int) -> tuple[Int64Pointer, Int64Pointer]:
         """The count and the list of `Attend`'s bundles, with `sharing` queries for each KV head."""
-        words = self._bundles.setdefault(sharing, np.zeros(2 + 2 * MAX_ROWS * sharing, np.int64))
+        words = self._bundles.setdefault(
+            sharing, np.zeros(2 + 2 * self._max_rows * sharing, np.int64)
+        )
         return Int64Pointer.to(words), Int64Pointer.to(words) + 2
 
     def fill(self, segments: Sequence[Segment], *, recurrent: bool) -> list[int]:

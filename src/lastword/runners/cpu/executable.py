@@ -43,8 +43,15 @@ class Executable:
 
     def run(self, segments: Sequence[Segment]) -> None:
         """Whatever this raises, it does so before any state has changed."""
+        self.describe(segments)
+        self.step()
+
+    def describe(self, segments: Sequence[Segment]) -> None:
+        """Lay out a step's rows, and put their tokens' embeddings in place."""
         tokens = self._program.batch.fill(segments, recurrent=self._program.cache.state_blocks > 0)
         self._weights.look_up(tokens)
+
+    def step(self) -> None:
         self._team.run()
 
     def close(self) -> None:

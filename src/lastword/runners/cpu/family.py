@@ -42,10 +42,11 @@ class MlpStyle:
     output: str = "down_proj"
     activation: Activation = Activation.SILU
     biases: bool = False
+    has_gate: bool = True
 
     @property
     def is_gated(self) -> bool:
-        return self.activation is not Activation.SQUARED_RELU
+        return self.has_gate and self.activation is not Activation.SQUARED_RELU
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ LINE = 64
 """Bytes in a cache line."""
 MAX_ROWS = 256
 """Tokens in the largest step."""
+SLICE_ROWS = 96
+"""Rows in one task of an encoder's product."""
 CHANNELS = 256
 """Channels in one task of a convolution."""
 MAX_DRAFTS = 8

@@ -8,6 +8,7 @@ of floats from one row to the next. A null pointer leaves out the part that woul
 from enum import IntEnum
 from typing import NamedTuple
 
+from lastword.runners.cpu.layout import MAX_ROWS
 from lastword.runners.cpu.pointers import (
     ByteGroups,
     BytePointer,
@@ -109,6 +110,8 @@ class Heads(NamedTuple):
     query_count: int
     kv_count: int
     size: int
+    max_rows: int = MAX_ROWS
+    """The rows that each KV head's stored queries have room for."""
 
 
 class KvCache(NamedTuple):
@@ -167,6 +170,30 @@ class Attend(NamedTuple):
     gates_width: int
     one_gate_per_head: bool
     target: ByteGroups
+    first_positions: Int64Pointer = Int64Pointer()
+    """If given, a row sees from here to its entry in `positions`, in place of a window."""
+
+
+class LayerNormalize(NamedTuple):
+    """Centre and normalise a row, and quantise it. `in_place` also writes the floats back."""
+
+    source: FloatPointer
+    norm: Norm
+    biases: FloatPointer
+    in_place: bool
+    target: ByteGroups
+
+
+class ProjectSlices(NamedTuple):
+    """A task of `Project`, for `SLICE_ROWS` of the rows."""
+
+    each: Project
+
+
+class ExpandSlices(NamedTuple):
+    """A task of `Expand`, for `SLICE_ROWS` of the rows."""
+
+    each: Expand
 
 
 class Score(NamedTuple):
@@ -365,11 +392,13 @@ class Plan(NamedTuple):
 CORE = "core"
 LIBRARIES = {
     CORE: ("sampling", "team", "dense", "rotation", "attention"),
+    "encoding": ("encoding",),
     "experts": ("experts",),
     "recurrence": ("recurrence",),
 }
 """The modules of `kernels` in each object file. A library is compiled when a model first needs it."""
 LIBRARY_OF: dict[type, str] = {
+    **dict.fromkeys((LayerNormalize, ProjectSlices, ExpandSlices), "encoding"),
     **dict.fromkeys(
         (Score, Choose, Sort, Scatter, ExpandExperts, ProjectExperts, Combine), "experts"
     ),

@@ -99,14 +99,20 @@ class Lookup(NamedTuple):
 
 class Program:
     def __init__(
-        self, checkpoint: Checkpoint, bits: int, stream: Stream, cache: CacheLayout
+        self,
+        checkpoint: Checkpoint,
+        bits: int,
+        stream: Stream,
+        cache: CacheLayout,
+        max_rows: int = MAX_ROWS,
     ) -> None:
         self.checkpoint = checkpoint
         self.bits = bits
         self.packer = Packer(checkpoint, bits)
         self.stream = stream
         self.cache = cache
-        self.batch = Batch()
+        self.max_rows = max_rows
+        self.batch = Batch(max_rows)
         self.blocks = Region()
         self.operations: list[Scheduled] = []
         self.tensors: list[tuple[Region, PackedTensor]] = []
@@ -122,7 +128,7 @@ class Program:
     def buffer(self, name: str, kind: type[AnyPointer], items: int) -> AnyPointer:
         """Memory with `items` for each row. All the layers that ask for one name share it."""
         region = self.buffers.setdefault(name, Region())
-        region.size = max(region.size, MAX_ROWS * items * kind.stride)
+        region.size = max(region.size, self.max_rows * items * kind.stride)
         return kind(region)
 
     def rows(self, name: str, columns: Array) -> Rows:

@@ -6,6 +6,7 @@ from lastword.checkpoints.checkpoint import Checkpoint
 from lastword.runners import machine
 from lastword.runners.cpu import instructions
 from lastword.runners.cpu.architecture import read_architecture
+from lastword.runners.cpu.executable import Executable
 from lastword.runners.cpu.native import Kernels, kernels_for
 from lastword.runners.cpu.program import Program
 from lastword.runners.cpu.runner import CpuRunner
@@ -16,24 +17,37 @@ from lastword.settings import EngineSettings
 
 def prepare(checkpoint: Checkpoint, settings: EngineSettings) -> PreparedRunner:
     architecture = read_architecture(checkpoint.config)
-    bits = 4 if settings.precision == "int4" else 8
+    bits = bits_of(settings)
 
     def start() -> CpuRunner:
-        # On a first start, the kernels are compiled while the weights are downloaded and packed.
-        isa, program = (
-            instructions.choose(settings.instruction_set),
-            architecture.program(checkpoint, bits),
-        )
-        with ThreadPoolExecutor(1) as pool:
-            kernels = pool.submit(_kernels_of, program, isa)
-            weights = Weights(program, architecture)
+        program = architecture.program(checkpoint, bits)
+        weights, kernels, threads = _parts(program, architecture, settings)
         kv_bytes = machine.kv_budget(settings.kv_cache_mib)
-        threads = settings.threads or machine.cores()
-        runner = CpuRunner(architecture, program, weights, kernels.result(), threads, kv_bytes)
+        runner = CpuRunner(architecture, program, weights, kernels, threads, kv_bytes)
         runner.warm_up(settings.prefix_cache_tokens)
         return runner
 
     return PreparedRunner(f"cpu/int{bits}", architecture.vocabulary_size, start)
+
+
+def bits_of(settings: EngineSettings) -> int:
+    return 4 if settings.precision == "int4" else 8
+
+
+def executable_of(program: Program, model: object, settings: EngineSettings) -> Executable:
+    """`model` is all that the program follows from."""
+    return Executable(program, *_parts(program, model, settings))
+
+
+def _parts(
+    program: Program, model: object, settings: EngineSettings
+) -> tuple[Weights, Kernels, int]:
+    """On a first start, the kernels are compiled while the weights are downloaded and packed."""
+    isa = instructions.choose(settings.instruction_set)
+    with ThreadPoolExecutor(1) as pool:
+        kernels = pool.submit(_kernels_of, program, isa)
+        weights = Weights(program, model)
+    return weights, kernels.result(), settings.threads or machine.cores()
 
 
 def _kernels_of(program: Program, isa: instructions.InstructionSet) -> Kernels:

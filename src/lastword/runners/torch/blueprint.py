@@ -30,7 +30,7 @@ class Blueprint:
             "attn_implementation": "eager",
             "trust_remote_code": trusted,
         }
-        with self._as_model_errors():
+        with as_model_errors(checkpoint.source):
             self._config = config = self._read_config(trusted)
             self._auto_class = _auto_class_for(config)
             self.vocabulary_size = int(config.get_text_config(decoder=True).vocab_size)
@@ -45,7 +45,7 @@ class Blueprint:
 
     def build(self, device: torch.device) -> Model:
         checkpoint = self._checkpoint
-        with self._as_model_errors():
+        with as_model_errors(checkpoint.source):
             if isinstance(checkpoint, FolderCheckpoint):
                 module = self._from_folder(checkpoint).to(device)
             else:
@@ -83,15 +83,15 @@ class Blueprint:
             raise ValueError(f"it has no tensor {missing[0]}")
         return module
 
-    @contextmanager
-    def _as_model_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except ModelError:
-            raise
-        except Exception as error:  # Each model's code raises what it likes.
-            reason = first_line(error)
-            raise ModelError(f"cannot load {self._checkpoint.source}: {reason}") from error
+
+@contextmanager
+def as_model_errors(source: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:  # Each model's code raises what it likes.
+        raise ModelError(f"cannot load {source}: {first_line(error)}") from error
 
 
 def _needs_own_code(config: dict[str, Any]) -> bool:

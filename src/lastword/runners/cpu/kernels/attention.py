@@ -52,7 +52,6 @@ from lastword.runners.cpu.layout import (
     GROUP,
     LANES,
     LINE,
-    MAX_ROWS,
     OUTPUTS_AT,
     PANELS_AT,
     PEAKS_AT,
@@ -88,6 +87,13 @@ def _output(op: Attend, bundle: Bundle, query: int) -> FloatPointer:
 
 
 @kernel
+def _first_seen(op: Attend, row: int) -> int:
+    if op.first_positions:
+        return op.first_positions[row]
+    return max(op.positions[row] + 1 - op.window, 0) if op.window else 0
+
+
+@kernel
 def _begin(op: Attend, bundle: Bundle) -> None:
     """A sink is a score that comes before all others, and has no value."""
     for query in range(bundle.queries):
@@ -105,7 +111,8 @@ def _begin(op: Attend, bundle: Bundle) -> None:
 def _score(op: Attend, bundle: Bundle, start: int, blocks: int) -> None:
     """Multiply the queries by a span's keys, and note where its values are."""
     groups, tall = op.heads.size // GROUP, tile_rows()
-    queries = op.queries + (bundle.kv_head * MAX_ROWS * bundle.sharing + bundle.first) * groups
+    first = bundle.kv_head * op.heads.max_rows * bundle.sharing + bundle.first
+    queries = op.queries + first * groups
     for block in range(blocks):
         keys = keys_at(op.cache, bundle.last_row, start + block * BLOCK, bundle.kv_head)
         values = keys + groups * KEY_GROUP
@@ -182,8 +189,8 @@ def _softmax(op: Attend, bundle: Bundle, start: int, blocks: int) -> None:
         stored = floats(int64s(scratch + VALUES_AT)[i // BLOCK] + size // GROUP * VALUE_GROUP)
         store(scales, i, keep_first(load(stored, i % BLOCK), written - i, 0.0))
     for query in range(bundle.queries):
-        visible = op.positions[(bundle.first + query) // bundle.sharing] + 1 - start
-        hidden = visible - op.window if op.window else 0
+        row = (bundle.first + query) // bundle.sharing
+        hidden, visible = _first_seen(op, row) - start, op.positions[row] + 1 - start
         output = _output(op, bundle, query)
         _fade(scores + query * SCORE_ROW, hidden, visible, blocks * BLOCK, output, size)
     for query in range(bundle.queries):
@@ -196,7 +203,7 @@ def _softmax(op: Attend, bundle: Bundle, start: int, blocks: int) -> None:
 @kernel
 def _earliest(op: Attend, row: int) -> int:
     """The start of the first block that a row can see."""
-    return max(op.positions[row] + 1 - op.window, 0) // BLOCK * BLOCK if op.window else 0
+    return _first_seen(op, row) // BLOCK * BLOCK
 
 
 @kernel

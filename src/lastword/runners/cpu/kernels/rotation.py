@@ -23,7 +23,6 @@ from lastword.runners.cpu.layout import (
     GROUP,
     KEYS,
     LANES,
-    MAX_ROWS,
     VALUES,
 )
 from lastword.runners.cpu.operations import KvCache, Norm, Rotate
@@ -91,7 +90,7 @@ def rotate(op: Rotate, index: int, rows: int, scratch: BytePointer) -> None:
     row, kv_head = divmod(index, op.heads.kv_count)
     size, sharing = op.heads.size, op.heads.query_count // op.heads.kv_count
     groups = size // GROUP
-    target = op.target + (kv_head * MAX_ROWS + row) * sharing * groups
+    target = op.target + (kv_head * op.heads.max_rows + row) * sharing * groups
     factor = op.query_scale * op.row_scales[row] if op.row_scales else op.query_scale
     for head in range(kv_head * sharing, (kv_head + 1) * sharing):
         query = op.queries + row * op.width + head * size

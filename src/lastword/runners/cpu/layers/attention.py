@@ -78,7 +78,7 @@ class Attention:
 
     def forward(self, p: Program, rows: Rows, output: Output) -> None:
         style, size = self.style, padded(self.head_size)
-        heads = Heads(self.heads, self.kv_heads, size)
+        heads = Heads(self.heads, self.kv_heads, size, p.max_rows)
         order = _rotary_order(self.head_size, 2 * len(self.rope.frequencies) if self.rope else 0)
         sources = self._sources(order)
         starts, width = p.project_in(rows, list(sources.values()), biased=style.biases)

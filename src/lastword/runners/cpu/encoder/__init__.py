@@ -1,0 +1,1 @@
+"""Encoders on the CPU runner: the decoder's layers and tiles, over whole texts."""
