@@ -99,4 +99,4 @@ def test_a_mistake_in_a_variable_stops_the_start(tmp_path, environment, named):
 def test_a_local_model_can_be_served_under_another_name():
     with served(SMALL, "--served-model-name", "mine", "--threads", 1) as server:
         assert [model.id for model in server.openai.models.list()] == ["mine"]
-        assert server.chat(model="mine", max_tokens=1).model == "mine"
+        assert server.chat(model="mine", max_tokens=1, seed=0).model == "mine"

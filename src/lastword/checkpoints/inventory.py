@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import CachedFileInfo, CachedRepoInfo, scan_cache_dir
+from huggingface_hub import CachedFileInfo, CachedRepoInfo, constants, scan_cache_dir
 from huggingface_hub.errors import CacheNotFound
 
 from lastword.checkpoints import derived
@@ -86,7 +86,7 @@ def remove(holding: Holding, *, keeps_download: bool) -> int:
 
 
 def _delete(files: list[CachedFileInfo]) -> int:
-    cache, paths = scan_cache_dir(), {file.file_path for file in files}
+    cache, paths = scan_cache_dir(constants.HF_HUB_CACHE), {file.file_path for file in files}
     (repository,) = (r for r in cache.repos if files[0].file_path.is_relative_to(r.repo_path))
     own = [file for file in _files_of(repository) if file.file_path in paths]
     if len(own) < len(list(_files_of(repository))):
@@ -103,7 +103,11 @@ def _delete(files: list[CachedFileInfo]) -> int:
 
 def _repositories() -> list[CachedRepoInfo]:
     try:
-        return [each for each in scan_cache_dir().repos if each.repo_type == "model"]
+        return [
+            each
+            for each in scan_cache_dir(constants.HF_HUB_CACHE).repos
+            if each.repo_type == "model"
+        ]
     except CacheNotFound:
         return []
 

@@ -220,6 +220,7 @@ document.onkeydown = (event) => {
   if (event.key === "Escape" && !event.isComposing) running?.abort();
 };
 window.onbeforeunload = () => running?.abort(); // Or the reply would end as a broken connection.
+window.onfocus = settings.connectQuietly;
 document.onvisibilitychange = window.onpagehide = save;
 new ResizeObserver(follow).observe(ui.scroller);
 

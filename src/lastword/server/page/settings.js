@@ -21,6 +21,7 @@ const saved = new Saved("localStorage", "settings");
 /** What the user picked from the server's lists. It outlasts a time when they cannot be fetched. */
 const picked = { model: null, detectors: [] };
 let hasDetectorList = false;
+let hasModelList = false;
 
 const labelOf = (field) => field.labels[0].firstChild.textContent.trim();
 
@@ -44,6 +45,7 @@ export function restore() {
 // What the server offers
 
 const tickedBoxes = () => [...ui.detectors.querySelectorAll(":checked")];
+const hasTypedName = () => picked.model === TYPED_NAME && Boolean(ui.modelName.value.trim());
 
 function showDependents() {
   ui.modelName.parentElement.hidden = ui.model.value !== TYPED_NAME;
@@ -53,8 +55,8 @@ function showDependents() {
 
 function showModels(names) {
   ui.model.replaceChildren(...names.map((name) => new Option(name, name)), new Option("Type a name…", TYPED_NAME));
-  const isOffered = picked.model === TYPED_NAME ? ui.modelName.value.trim() : names.includes(picked.model);
-  if (isOffered) ui.model.value = picked.model;
+  hasModelList = names.length > 0;
+  if (hasTypedName() || names.includes(picked.model)) ui.model.value = picked.model;
   showDependents();
 }
 
@@ -89,19 +91,24 @@ export async function connect() {
   try {
     showModels((await list("v1/models")).map(({ id }) => id));
   } catch (error) {
-    throw new Error(`The models cannot be listed: ${error.message}. Sending a message tries again.`);
+    throw new Error(`The models cannot be listed: ${error.message}. Send a message to try again, or type a name.`);
   }
+}
+
+/** For when the user comes back to the page, perhaps from starting an upstream. */
+export async function connectQuietly() {
+  if (!hasModelList) await connect().then(() => (ui.problem.textContent = ""), () => {});
+}
+
+/** Fetches the lists again if a request would lack something from them. */
+export async function connectIfNeeded() {
+  if (!hasModelList && !hasTypedName()) await connect();
+  else if (!hasDetectorList) await checkKey();
 }
 
 // The request
 
 const modelName = () => ui.model.value || ui.modelName.value.trim();
-
-/** Fetches the lists again if a request would lack something from them. */
-export async function connectIfNeeded() {
-  if (!modelName()) await connect();
-  else if (!hasDetectorList) await checkKey();
-}
 
 function number(field, shape, words) {
   const text = field.value.trim();
@@ -153,7 +160,7 @@ function detectors() {
 
 /** The settings as they stand. `fields` is JSON text, so that saving it rounds no number. */
 export function current() {
-  if (!modelName()) throw new Mistake("The server lists no model. Type a model's name.", ui.modelName);
+  if (!modelName()) throw new Mistake("Type the name of a model.", ui.modelName);
   const stops = ui.stops.value.split("\n").filter(Boolean).map((stop) => stop.replaceAll("\\n", "\n"));
   const fields = {
     stop: stops.length ? stops : undefined,
