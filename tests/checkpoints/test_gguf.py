@@ -1,18 +1,24 @@
 """Small GGUF files, written here from random models."""
 
 import json
+import os
+import subprocess
+import sys
 
 import gguf
 import numpy as np
 import pytest
+import tokenizers
 from safetensors.numpy import load_file, save_file
 
 from lastword import Generator, ModelError
-from lastword.checkpoints import gguf_tokenizer, open_checkpoint
+from lastword.checkpoints import gguf_config, gguf_tokenizer, open_checkpoint
+from lastword.checkpoints.gguf_names import gguf_source
 from lastword.engine.loader import load_tokenizer
 from lastword.engine.tokenizer import Tokenizer
 from tests.conftest import SMALL
 from tests.support import tiny
+from tests.support.hub import mock_hub
 from tests.support.serving import HI
 
 Type = gguf.GGMLQuantizationType
@@ -150,8 +156,6 @@ def test_a_sentencepiece_model_streams_bytes_and_only_real_spaces(tmp_path):
     ],
 )
 def test_a_byte_level_tokenizer_gives_the_originals_ids(source, pre):
-    import tokenizers
-
     checkpoint = open_checkpoint(source)
     original = load_tokenizer(checkpoint, checkpoint.config["vocab_size"])
     model = checkpoint.settings("tokenizer.json")["model"]
@@ -199,6 +203,109 @@ def test_a_downloaded_file_is_found_by_its_repository_without_the_network(tmp_pa
     write(snapshot)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert open_checkpoint("someone/model:m.gguf").config["hidden_size"] == 256
+    (snapshot / "m.gguf").rename(snapshot / "m-Q8_0.gguf")
+    for name in ("someone/model:m-Q8_0.gguf", "someone/model:q8_0", "hf.co/someone/model:Q8_0"):
+        assert open_checkpoint(name).config["hidden_size"] == 256
     with pytest.raises(ModelError, match="HF_TOKEN"):
         open_checkpoint("someone/other:m.gguf")
+
+
+FILES = [
+    "Qwen3-4B-Q4_K_M.gguf",
+    "Qwen3-4B-Q4_K.gguf",
+    "Qwen3-4B-IQ4_XS.gguf",
+    "Qwen3-4B-UD-Q4_K_XL.gguf",
+    "qwen3-4b.f16.gguf",
+    "mmproj-F16.gguf",
+    *(f"BF16/Qwen3-4B-BF16-0000{part}-of-00002.gguf" for part in (1, 2)),
+]
+
+
+def test_a_quantization_names_one_file_and_anything_else_lists_the_choices(tmp_path):
+    (tmp_path / "BF16").mkdir()
+    for name in FILES:
+        (tmp_path / name).touch()
+    tags = ["Q4_K_M", "q4_k", "IQ4_XS", "Q4_K_XL", "F16", None, "bf16"]
+    for tag, name in zip(tags, FILES, strict=False):
+        assert not tag or gguf_source(str(tmp_path), tag) == str(tmp_path / name)
+    for source in (f"{tmp_path}", f"{tmp_path}:Q4"):
+        with pytest.raises(
+            ModelError, match=r"It has: BF16, IQ4_XS, Q4_K, Q4_K_M, UD-Q4_K_XL, F16$"
+        ):
+            open_checkpoint(source)
+
+
+LOAD_EACH = """
+import sys, lastword
+for source in sys.argv[1:]:
+    try:
+        with lastword.Generator(source, runner="cpu", threads=1) as generator:
+            print(generator.generate("Hi", max_tokens=2, ignore_eos=True).usage.completion_tokens)
+    except lastword.ModelError as error:
+        print(error)
+"""
+
+
+def test_only_a_remote_file_that_can_run_is_downloaded(tmp_path):
+    files = {}
+    for label, fields in (("Q8_0", {}), ("Q4_0", {"architecture": "unheard-of"})):
+        files[f"m-{label}.gguf"] = (tmp_path / write(tmp_path / label, **fields)).read_bytes()
+    sources = ["some/model", "some/model:Q4_0", "some/model:other.gguf", "some/model:Q8_0"]
+    with mock_hub("some/model", files) as (url, downloaded):
+        settings = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+        command = [sys.executable, "-c", LOAD_EACH, *sources]
+        output = subprocess.check_output(command, env=os.environ | settings, text=True)
+    choices, unknown, missing, tokens = output.splitlines()
+    assert "It has: Q4_0, Q8_0" in choices and "architecture 'unheard-of'" in unknown
+    assert ("no file other.gguf" in missing, tokens, downloaded) == (True, "2", ["m-Q8_0.gguf"])
+
+
+def rebuilt(tokens, types, **fields):
+    files = gguf_tokenizer.translate({"tokens": tokens, "token_type": types, **fields})
+    inner = tokenizers.Tokenizer.from_str(files["tokenizer.json"])
+    return Tokenizer(inner, len(tokens), {}), files["generation_config.json"]["eos_token_id"]
+
+
+def test_phi3s_special_tokens_take_the_whitespace_after_them():
+    tokens, types = ["<|user|>", "▁", "a", "▁a", "\n"], [3, 1, 1, 1, 1]
+    for architecture, expected in (("phi3", [0, 3]), ("llama", [0, 1, 4, 2])):
+        tokenizer, _ = rebuilt(
+            tokens, types, model="llama", **{"general.architecture": architecture}
+        )
+        assert tokenizer.encode("<|user|>\na") == expected
+
+
+def test_the_end_of_a_harmony_message_does_not_end_the_turn():
+    assert rebuilt(["<|end|>", "<|user|>"], [3, 3], model="llama")[1] == [0]
+    assert rebuilt(["<|end|>", "<|return|>", "<|call|>"], [3, 3, 3], model="llama")[1] == [1, 2]
+
+
+def test_gemma4s_tokenizer_merges_characters_and_falls_back_to_bytes():
+    tokens = ["▁", "a", "▁a", "<0xC3>", "<0xA9>", "<|tool_response>"]
+    tokenizer, ends = rebuilt(tokens, [1, 1, 1, 6, 6, 4], model="gemma4", merges=["▁ a"])
+    assert (tokenizer.encode("a aé"), ends) == ([1, 2, 3, 4], [5])
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("default", ["It", "'", "s", " ", "123", "4", " aBe", "\u0301", "!"]),
+        ("falcon3", ["It", "'s", " ", "123", "4", " aBe", "\u0301!"]),
+        ("pixtral", ["It", "'s", " ", *"1234", " a", "Be\u0301", "!"]),
+        ("qwen35", ["It", "'s", " ", *"1234", " aBe\u0301", "!"]),
+        ("deepseek-coder", ["It", "'", "s", " ", *"1234", " aBe", "\u0301", "!"]),
+    ],
+)
+def test_a_pre_tokenizer_splits_words_in_its_own_way(pre, words):
+    files = gguf_tokenizer.translate({"model": "gpt2", "pre": pre, "tokens": ["a"]})
+    splitter, text = (
+        tokenizers.Tokenizer.from_str(files["tokenizer.json"]).pre_tokenizer,
+        "".join(words),
+    )
+    assert [text[start:end] for _, (start, end) in splitter.pre_tokenize_str(text)] == words
+
+
+@pytest.mark.parametrize(("stored", "amplitude"), [(0.878, None), (1.25, 1.25)])
+def test_a_yarn_multiplier_is_not_taken_for_the_amplitude(stored, amplitude):
+    fields = {"rope.scaling.type": "yarn", "rope.scaling.yarn_attn_factor": stored}
+    assert gguf_config._rope_scaling(fields)["attention_factor"] == amplitude

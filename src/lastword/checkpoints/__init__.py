@@ -1,16 +1,23 @@
 """A model's files, in Hugging Face's layout or as GGUF, behind one `Checkpoint` interface."""
 
+import re
+from pathlib import Path
+
 from lastword.checkpoints.adapter import AdaptedCheckpoint, Adapter
 from lastword.checkpoints.checkpoint import Checkpoint
 from lastword.checkpoints.folder import Folder
+from lastword.checkpoints.gguf_names import gguf_source
 from lastword.checkpoints.safetensors import FolderCheckpoint
 from lastword.core.errors import ModelError
 
+_HUB_HOST = re.compile(r"\A(?:hf|huggingface)\.co/")
+"""How Ollama and model pages begin a repository's name."""
+
 
 def open_checkpoint(source: str, adapter: str | None = None) -> Checkpoint:
-    """A Hugging Face id, a folder, a `.gguf` file, or `ID:FILE.gguf`; with a PEFT adapter merged in.
+    """A Hugging Face id, a folder, a `.gguf` file, `ID:FILE.gguf` or `ID:Q4_K_M`.
 
-    `source` may itself be the adapter, which then names its base model.
+    A PEFT adapter is merged in. `source` may itself be the adapter, which then names its base model.
     """
     found = _open(source)
     if not isinstance(found, Folder):
@@ -34,9 +41,25 @@ def _open(source: str) -> Checkpoint | Folder:
         raise ModelError(
             "a model is not a URL. To stand in front of a server, use serve --upstream"
         )
+    source = _HUB_HOST.sub("", source)
+    is_here = Path(source).expanduser().exists()
+    place, _, tag = (source, "", "") if is_here else source.partition(":")
+    if Path(place).expanduser().is_dir() and tag.lower().endswith(".gguf"):
+        return _open_gguf(str(Path(place, tag)))
     if source.lower().endswith(".gguf"):
-        from lastword.checkpoints.gguf import GgufCheckpoint
-
-        return GgufCheckpoint(source)
+        return _open_gguf(source)
+    if tag and (chosen := gguf_source(place, tag)):
+        return _open_gguf(chosen)
     folder = Folder(source)
-    return folder if folder.holds_only_an_adapter else FolderCheckpoint(folder)
+    if folder.holds_only_an_adapter:
+        return folder
+    # A repository of GGUF files may have a config too, but has no tokenizer.
+    is_whole = all((folder.path / name).exists() for name in ("config.json", "tokenizer.json"))
+    chosen = None if is_whole else gguf_source(source, None)
+    return _open_gguf(chosen) if chosen else FolderCheckpoint(folder)
+
+
+def _open_gguf(source: str) -> Checkpoint:
+    from lastword.checkpoints.gguf import GgufCheckpoint
+
+    return GgufCheckpoint(source)

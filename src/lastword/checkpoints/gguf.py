@@ -1,7 +1,7 @@
 """A model in one GGUF file, or split over several.
 
-Reading a file's metadata takes many seconds, so it is translated once into a cached *summary*. That
-is a JSON object with an entry for each file that Hugging Face would have (`config.json`,
+Building a file's tokenizer takes seconds, so its header is translated once into a cached *summary*.
+That is a JSON object with an entry for each file that Hugging Face would have (`config.json`,
 `tokenizer.json` and so on), and `tensors`, which gives each tensor's *location* under its Hugging
 Face name:
 
@@ -12,8 +12,8 @@ Face name:
 """
 
 import json
-import re
-from functools import partial
+from collections.abc import Iterable, Iterator
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +23,16 @@ import numpy as np
 from lastword.checkpoints import gguf_config, gguf_tokenizer, hub
 from lastword.checkpoints.checkpoint import Array, Groups, check_shape, identity_of
 from lastword.checkpoints.derived import derived
+from lastword.checkpoints.gguf_header import Header, read_header
+from lastword.checkpoints.gguf_names import part_names
 from lastword.core.errors import ModelError
 
-VERSION = 1
+VERSION = 3
 """Raise this when the summary changes."""
 
 _Type = gguf.GGMLQuantizationType
 _BITS = {_Type.Q8_0: 8, _Type.Q4_0: 4, _Type.Q4_K: 4}
 """The types that the kernels can take with no second rounding."""
-_SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
-"""The end of a part's name, as in `model-00001-of-00003.gguf`."""
 
 
 class _GgufTensor:
@@ -77,18 +77,29 @@ def _unpack(blocks: Array, ggml_type: _Type) -> tuple[Array, Array, Array]:
 
 
 class GgufCheckpoint:
-    """Implements `Checkpoint`."""
+    """Implements `Checkpoint`. A remote file is downloaded only once its weights are needed.
+
+    Until then its header stands in for it, so a model that cannot run is refused early.
+    """
 
     def __init__(self, source: str) -> None:
         self.source = source
-        self._files = _find_files(source)
-        self.identity = identity_of(self._files)
-        path = derived("gguf", (VERSION, self.identity), partial(_summarize, self._files))
-        self._summary = json.loads(path.read_bytes())
+        repository, _, name = source.partition(":")
+        path = Path(source).expanduser()
+        self._repository = None if path.exists() or not name else repository
+        self._names = part_names(name if self._repository else str(path))
+        if self._repository and not self._cached_files():
+            self._summary = _summary_of(self._remote_headers(repository))
+        else:
+            self._summary = self._stored_summary
         self.config: dict[str, Any] = self._summary["config.json"]
 
     def weight_files(self) -> list[Path]:
         return self._files
+
+    @property
+    def identity(self) -> object:
+        return identity_of(self._files)
 
     def text(self, name: str) -> str | None:
         text: str | None = self._summary.get(name)
@@ -119,75 +130,65 @@ class GgufCheckpoint:
         return _GgufTensor(rows, _Type(location["type"]), order, location["shift"])
 
     def _location(self, name: str) -> dict[str, Any]:
-        if name not in self._summary["tensors"]:
+        if name not in self._stored_summary["tensors"]:
             raise ModelError(f"{self.source} has no tensor for {name}")
-        return dict(self._summary["tensors"][name])
+        return dict(self._stored_summary["tensors"][name])
 
+    @cached_property
+    def _stored_summary(self) -> dict[str, Any]:
+        path = derived("gguf", (VERSION, self.identity), partial(_summarize, self._files))
+        return dict(json.loads(path.read_bytes()))
 
-def _find_files(source: str) -> list[Path]:
-    """All the parts of a model, given a path or `ID:FILE.gguf` for any one of them."""
-    repository, _, name = source.partition(":")
-    path = Path(source).expanduser()
-    local = path.exists() or not name
-    names = _part_names(str(path) if local else name)
-    files = [Path(each) for each in names] if local else _fetch(repository, names)
-    for file, each in zip(files, names, strict=True):
-        if not file.is_file():
-            where = "" if local else f" in {repository}"
-            raise ModelError(f"there is no file {each}{where}")
-    return files
+    @cached_property
+    def _files(self) -> list[Path]:
+        if not self._repository:
+            files = [Path(name) for name in self._names]
+        elif not (files := self._cached_files()):
+            folder = hub.download(self._repository, self._names)
+            files = [folder / name for name in self._names]
+        if missing := next((file for file in files if not file.is_file()), None):
+            raise ModelError(f"there is no file {missing}")
+        return files
 
+    def _cached_files(self) -> list[Path]:
+        """All of a repository's parts, or none."""
+        assert self._repository
+        files = [file for name in self._names if (file := hub.cached(self._repository, name))]
+        return files if len(files) == len(self._names) else []
 
-def _part_names(name: str) -> list[str]:
-    split = _SPLIT.search(name)
-    if not split:
-        return [name]
-    total = int(split[1])
-    return [_SPLIT.sub(f"-{part:05}-of-{total:05}", name) for part in range(1, total + 1)]
-
-
-def _fetch(repository: str, names: list[str]) -> list[Path]:
-    cached = [file for name in names if (file := hub.cached(repository, name))]
-    if len(cached) == len(names):
-        return cached
-    folder = hub.download(repository, names)
-    return [folder / name for name in names]
+    def _remote_headers(self, repository: str) -> Iterator[Header]:
+        for name in self._names:
+            with hub.remote_file(repository, name) as file:
+                yield read_header(file, name)
 
 
 def _summarize(files: list[Path], path: Path) -> None:
+    path.write_text(json.dumps(_summary_of(map(_local_header, files))))
+
+
+def _local_header(path: Path) -> Header:
+    try:
+        with path.open("rb") as file:
+            return read_header(file, str(path))
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _summary_of(headers: Iterable[Header]) -> dict[str, Any]:
     metadata: dict[str, Any] = {}
     tensors: dict[str, dict[str, Any]] = {}
-    for index, file in enumerate(files):
-        try:
-            reader = gguf.GGUFReader(file)
-            metadata = {name: field.contents() for name, field in reader.fields.items()} | metadata
-        except (ValueError, IndexError, KeyError, OverflowError, OSError) as error:
-            raise ModelError(f"{file} is truncated, or is not a GGUF file: {error}") from None
-        if reader.byte_order != "I":  # "I" is for the same order as this machine's.
-            raise ModelError(f"{file} is big-endian, which is not supported")
-        for tensor in reader.tensors:
-            if tensor.name.startswith("rope_"):
-                # These are RoPE's scaling factors, which Hugging Face keeps in the config.
-                metadata[tensor.name] = tensor.data.tolist()
-            _check_type(tensor)
-            tensors[tensor.name] = {
-                "file": index,
-                "offset": int(tensor.data_offset),
-                "bytes": int(tensor.n_bytes),
-                "type": int(tensor.tensor_type),
-                "shape": tensor.shape[::-1].tolist(),
-            }
+    for index, header in enumerate(headers):
+        metadata = header.metadata | metadata
+        for name, location in header.tensors.items():
+            _check_type(name, _Type(location["type"]))
+            tensors[name] = location | {"file": index}
     config, named = gguf_config.translate(metadata, tensors)
-    summary = {"config.json": config, "tensors": named, **gguf_tokenizer.translate(metadata)}
-    path.write_text(json.dumps(summary))
+    return {"config.json": config, "tensors": named, **gguf_tokenizer.translate(metadata)}
 
 
-def _check_type(tensor: Any) -> None:
+def _check_type(name: str, ggml_type: _Type) -> None:
     """A type is supported if the `gguf` package can dequantise a block of it."""
-    block = np.zeros((1, _block_bytes(tensor.tensor_type)), np.uint8)
     try:
-        gguf.quants.dequantize(block, tensor.tensor_type)
+        gguf.quants.dequantize(np.zeros((1, _block_bytes(ggml_type)), np.uint8), ggml_type)
     except NotImplementedError:
-        raise ModelError(
-            f"{tensor.name} is {tensor.tensor_type.name}, which is not supported"
-        ) from None
+        raise ModelError(f"{name} is {ggml_type.name}, which is not supported") from None

@@ -105,6 +105,15 @@ def _uniform(value: Any) -> Any:
     return value[0] if isinstance(value, list) and len(set(value)) == 1 else value
 
 
+def _yarn_amplitude(fields: Json) -> float | None:
+    """The field holds a config's `attention_factor`, which is over 1, or else its `attn_factor`.
+
+    That is a multiplier, which transformers and llama.cpp both ignore.
+    """
+    factor: float = fields.get("rope.scaling.yarn_attn_factor", 1)
+    return factor if factor > 1 else None
+
+
 def _rope_scaling(fields: Json) -> Json | None:
     original_context = fields.get("rope.scaling.original_context_length")
     if "rope_freqs.weight" in fields:
@@ -126,7 +135,7 @@ def _rope_scaling(fields: Json) -> Json | None:
         "factor": fields.get("rope.scaling.factor"),
         "beta_fast": fields.get("rope.scaling.yarn_beta_fast"),
         "beta_slow": fields.get("rope.scaling.yarn_beta_slow"),
-        "attention_factor": fields.get("rope.scaling.yarn_attn_factor"),
+        "attention_factor": _yarn_amplitude(fields),
         "original_max_position_embeddings": original_context,
     }
 

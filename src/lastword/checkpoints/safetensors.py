@@ -51,8 +51,7 @@ class FolderCheckpoint:
         self.source, self.folder = files.source, files.path
         self.config = self.settings("config.json")
         if not self.config:
-            message = "has no config.json. For a GGUF model, name its .gguf file"
-            raise ModelError(f"{self.source} {message}")
+            raise ModelError(f"{self.source} has no config.json, and no GGUF file")
 
     def text(self, name: str) -> str | None:
         return self.files.text(name)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from transformers.quantizers import AutoHfQuantizer
 
 from lastword.checkpoints.adapter import AdaptedCheckpoint
 from lastword.checkpoints.checkpoint import Checkpoint
@@ -32,6 +33,7 @@ class Blueprint:
         }
         with as_model_errors(checkpoint.source):
             self._config = config = self._read_config(trusted)
+            self._is_quantized = _check_quantization(config)
             self._auto_class = _auto_class_for(config)
             self.vocabulary_size = int(config.get_text_config(decoder=True).vocab_size)
             with torch.device("meta"):
@@ -47,7 +49,7 @@ class Blueprint:
         checkpoint = self._checkpoint
         with as_model_errors(checkpoint.source):
             if isinstance(checkpoint, FolderCheckpoint):
-                module = self._from_folder(checkpoint).to(device)
+                module = self._from_folder(checkpoint, device)
             else:
                 with device:
                     module = self._auto_class.from_config(self._config, **self._options)
@@ -70,18 +72,19 @@ class Blueprint:
             )
         return transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=trusted)
 
-    def _from_folder(self, checkpoint: FolderCheckpoint) -> Any:
+    def _from_folder(self, checkpoint: FolderCheckpoint, device: torch.device) -> Any:
         checkpoint.fetch_weights()
         module, report = self._auto_class.from_pretrained(
             checkpoint.folder,
             config=self._config,
             use_safetensors=True,
             output_loading_info=True,
+            device_map=device if self._is_quantized else None,  # Its weights cannot be moved later.
             **self._options,
         )
         if missing := sorted(report["missing_keys"]):  # They would be left random.
             raise ValueError(f"it has no tensor {missing[0]}")
-        return module
+        return module if self._is_quantized else module.to(device)
 
 
 @contextmanager
@@ -92,6 +95,18 @@ def as_model_errors(source: str) -> Iterator[None]:
         raise
     except Exception as error:  # Each model's code raises what it likes.
         raise ModelError(f"cannot load {source}: {first_line(error)}") from error
+
+
+def _check_quantization(config: Any) -> bool:
+    """Whether the weights are quantized. If a package is needed for them, the error names it."""
+    given = config.to_dict().get("quantization_config")
+    given = given or config.get_text_config(decoder=True).to_dict().get("quantization_config")
+    if not given:
+        return False
+    # An unknown method raises here. `from_pretrained` would skip it, and read the weights wrongly.
+    quantizer = AutoHfQuantizer.from_config(given, pre_quantized=True)
+    quantizer.validate_environment(device_map=None, weights_only=True)
+    return True
 
 
 def _needs_own_code(config: dict[str, Any]) -> bool:
