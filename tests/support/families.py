@@ -62,7 +62,7 @@ NEMOTRON = {
     "layers_block_type": [LINEAR, "mlp", FULL, "moe", LINEAR, "moe"],
     "head_dim": 16,
     "mamba_num_heads": 4,
-    "mamba_head_dim": 40,
+    "mamba_head_dim": 48,
     "ssm_state_size": 20,
     "n_groups": 2,
     "chunk_size": 32,
@@ -88,7 +88,11 @@ FAMILIES = {
     "gemma 3": ("gemma3_text", GEMMA),
     "granite 4, no RoPE": ("granitemoehybrid", DENSE),
     "granite MoE": ("granitemoe", MULTIPLIERS | {"num_local_experts": 7, "num_experts_per_tok": 3}),
-    "qwen 3 MoE": ("qwen3_moe", EXPERTS | {"num_experts": 40, "mlp_only_layers": [1]}),
+    "qwen 3 MoE": ("qwen3_moe", EXPERTS | {"num_experts": 40, "norm_topk_prob": True}),
+    "qwen 3 MoE, a dense layer": (
+        "qwen3_moe",
+        EXPERTS | {"num_experts": 9, "mlp_only_layers": [1]},
+    ),
     "qwen 3.5": ("qwen3_5_text", QWEN_3_5),
     "qwen 3.5 MoE": (
         "qwen3_5_moe_text",
@@ -108,7 +112,8 @@ FAMILIES = {
         | {"top_k_experts": 5, "moe_intermediate_size": 40},
     ),
     "gemma 4 12B": ("gemma4_unified_text", GEMMA_4 | K_EQ_V),
-    "lfm 2": ("lfm2", LFM | {"conv_bias": True, "block_multiple_of": 16}),
+    "lfm 2": ("lfm2", LFM | {"block_multiple_of": 16}),
+    "lfm 2, biases": ("lfm2", LFM | {"conv_bias": True, "block_auto_adjust_ff_dim": False}),
     "lfm 2 MoE": ("lfm2_moe", LFM | EXPERTS | {"num_experts": 8, "num_dense_layers": 1}),
     "lfm 3": ("lfm3", {"num_hidden_layers": 6, "head_dim": 24, "sliding_window": 40}),
     "gpt-oss": (

@@ -9,6 +9,7 @@ Face name:
     type, shape            its GGML type, and its shape with the rows first
     interleaved_heads      if its rows were reordered for RoPE, the number of heads; or null
     shift                  what to add to its values to get Hugging Face's
+    is_negated_exponential   it holds -exp(x), where Hugging Face has x
 """
 
 import json
@@ -27,7 +28,7 @@ from lastword.checkpoints.gguf_header import Header, read_header
 from lastword.checkpoints.gguf_names import part_names
 from lastword.core.errors import ModelError
 
-VERSION = 3
+VERSION = 4
 """Raise this when the summary changes."""
 
 _Type = gguf.GGMLQuantizationType
@@ -36,12 +37,15 @@ _BITS = {_Type.Q8_0: 8, _Type.Q4_0: 4, _Type.Q4_K: 4}
 
 
 class _GgufTensor:
-    def __init__(self, data: Array, ggml_type: _Type, order: Array, shift: float) -> None:
+    def __init__(self, data: Array, order: Array, location: dict[str, Any]) -> None:
         """`data` holds each row's bytes, and Hugging Face's row i is the file's row `order[i]`."""
-        self._data, self._type, self._order, self._shift = data, ggml_type, order, shift
+        self._data, self._order, self._type = data, order, _Type(location["type"])
+        self._shift, self._is_exponential = location["shift"], location["is_negated_exponential"]
 
     def values(self, rows: Array | slice) -> Array:
         values: Array = gguf.quants.dequantize(self._data[self._order[rows]], self._type)
+        if self._is_exponential:
+            values = np.log(-values)
         return values + self._shift if self._shift else values
 
     def groups(self, rows: Array) -> Groups:
@@ -127,7 +131,7 @@ class GgufCheckpoint:
             # The file has each RoPE pair side by side. Hugging Face has them half a head apart.
             order = order.reshape(heads, -1, 2).swapaxes(1, 2).reshape(-1)
         rows = np.asarray(data).reshape(shape[0], -1)
-        return _GgufTensor(rows, _Type(location["type"]), order, location["shift"])
+        return _GgufTensor(rows, order, location)
 
     def _location(self, name: str) -> dict[str, Any]:
         if name not in self._stored_summary["tensors"]:

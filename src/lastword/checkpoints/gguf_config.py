@@ -1,18 +1,21 @@
-"""A GGUF file's hyperparameters and tensor names, in Hugging Face's terms."""
+"""A GGUF file's hyperparameters, in Hugging Face's terms."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+from lastword.checkpoints.gguf_architectures import ARCHITECTURES, GgufArchitecture
+from lastword.checkpoints.gguf_tensors import locate
 from lastword.core.errors import ModelError
 from lastword.core.events import Json
 
-_MODEL_TYPES = {name: name for name in ("llama", "smollm3", "granite", "qwen2", "qwen3", "phi3")}
-_MODEL_TYPES["gemma3"] = "gemma3_text"
-_INTERLEAVED = ("llama", "smollm3", "granite")
-"""The architectures whose Q and K rows are reordered when they are converted to GGUF."""
+OWN_LAYOUT = "gguf_layout"
+"""A config key. If it is set, transformers cannot read the tensors: a gate and its `up` are apart, each
+expert is by itself, and a DeltaNet's value heads take its key heads in turn."""
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 _CONFIG_KEYS = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
     "attention.head_count": "num_attention_heads",
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
@@ -26,83 +29,164 @@ _CONFIG_KEYS = {
     "final_logit_softcapping": "final_logit_softcapping",
     "rope.freq_base": "rope_theta",
     "rope.freq_base_swa": "rope_local_base_freq",
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "expert_weights_norm": "norm_topk_prob",
+    "expert_weights_scale": "routed_scaling_factor",
 }
-_TOP_LEVEL_MODULES = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-}
-_LAYER_MODULES = {
-    "attn_norm": "input_layernorm",
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    **{f"attn_{name}": f"self_attn.{name}_proj" for name in ("q", "k", "v", "qkv")},
-    **{f"attn_{name}_norm": f"self_attn.{name}_norm" for name in "qk"},
-    **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-}
-_LAYER_MODULES_BY_ARCHITECTURE = {
-    "phi3": {"ffn_up": "mlp.gate_up_proj"},
-    "gemma3": {
-        "post_attention_norm": "post_attention_layernorm",
-        "ffn_norm": "pre_feedforward_layernorm",
-        "post_ffw_norm": "post_feedforward_layernorm",
-    },
-}
+
+
+class _File(NamedTuple):
+    fields: Json
+    """The metadata, without the architecture's prefix."""
+    tensors: dict[str, Json]
+
+    def has(self, name: str, layer: int | None = None) -> bool:
+        """Whether a layer has this tensor, or with no layer whether any has."""
+        if layer is None:
+            return any(each.endswith(f".{name}") for each in self.tensors)
+        return f"blk.{layer}.{name}" in self.tensors
+
+    def of_layer(self, key: str, layer: int) -> Any:
+        value = self.fields.get(key)
+        return value[layer] if isinstance(value, list) else value
 
 
 def translate(metadata: Json, tensors: dict[str, Json]) -> tuple[Json, dict[str, Json]]:
     """The config, and each tensor's location under its Hugging Face name."""
-    architecture = metadata.get("general.architecture")
-    if architecture not in _MODEL_TYPES:
-        known = ", ".join(_MODEL_TYPES)
-        raise ModelError(
-            f"the GGUF architecture {architecture!r} is not supported; these are: {known}"
-        )
-    fields = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
-    if experts := fields.get("expert_count"):
-        raise ModelError(f"{architecture}.expert_count = {experts} is not supported")
-    config = _config(architecture, fields, tensors)
-    locations = {}
-    for name, location in tensors.items():
-        if not name.startswith("rope_"):
-            our_name, conversion = _translate_tensor(architecture, config, name)
-            locations[our_name] = location | conversion
-    return config, locations
-
-
-def _config(architecture: str, fields: Json, tensors: dict[str, Json]) -> Json:
-    config = {
-        ours: _uniform(fields[key]) if "head_count" in key else fields[key]
-        for key, ours in _CONFIG_KEYS.items()
-        if key in fields
-    }
+    name = metadata.get("general.architecture")
+    if name not in ARCHITECTURES:
+        known = ", ".join(ARCHITECTURES)
+        raise ModelError(f"the GGUF architecture {name!r} is not supported; these are: {known}")
+    architecture = ARCHITECTURES[name]
+    file = _File({key.removeprefix(f"{name}."): value for key, value in metadata.items()}, tensors)
+    if (experts := file.fields.get("expert_count")) and not architecture.experts:
+        raise ModelError(f"{name}.expert_count = {experts} is not supported")
     try:
-        config["vocab_size"] = tensors["token_embd.weight"]["shape"][0]
-        config["intermediate_size"] = tensors["blk.0.ffn_down.weight"]["shape"][1]
-        hidden_per_head = config["hidden_size"] // config["num_attention_heads"]
-    except (KeyError, TypeError) as error:
+        config = _config(architecture, file)
+        config |= _peculiarities(name, config, file)
+    except (LookupError, TypeError, ZeroDivisionError) as error:
         raise ModelError(f"the GGUF file lacks a usable {error}") from None
-    head_size = config.setdefault("head_dim", hidden_per_head)
+    return config, locate(architecture, config, tensors)
+
+
+def _config(architecture: GgufArchitecture, file: _File) -> Json:
+    fields, keys = file.fields, _CONFIG_KEYS | dict(architecture.keys)
+    config = {ours: fields[key] for key, ours in keys.items() if key in fields}
+    for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
+        if isinstance(config.get(key), list):
+            config[key] = _uniform(config[key])
+    config["num_hidden_layers"] -= fields.get("nextn_predict_layers", 0)
+    layers = range(config["num_hidden_layers"])
+    if dense := [layer for layer in layers if file.has("ffn_down.weight", layer)]:
+        config["intermediate_size"] = file.tensors[f"blk.{dense[0]}.ffn_down.weight"]["shape"][1]
+    head_size = config.setdefault(
+        "head_dim", config["hidden_size"] // config["num_attention_heads"]
+    )
     config |= {
-        "model_type": _MODEL_TYPES[architecture],
-        "tie_word_embeddings": "output.weight" not in tensors,
+        "model_type": architecture.model_type,
+        "vocab_size": file.tensors["token_embd.weight"]["shape"][0],
+        "tie_word_embeddings": "output.weight" not in file.tensors,
         "sliding_window": config.get("sliding_window") or None,
         "partial_rotary_factor": fields.get("rope.dimension_count", head_size) / head_size,
         "rope_scaling": _rope_scaling(fields),
     }
-    # Granite's files use this field to say whether the model has RoPE at all.
-    if architecture == "granite" and fields.get("rope.scaling.finetuned") is False:
-        config["partial_rotary_factor"] = 0
-    if architecture == "gemma3":
-        # The file does not hold this value. It is the head's size in all but the 27B model.
-        is_27b = config["num_hidden_layers"] == 62
-        config["query_pre_attn_scalar"] = hidden_per_head if is_27b else head_size
+    if architecture.experts or architecture.recurrent:
+        config[OWN_LAYOUT] = True
+    if architecture.recurrent or isinstance(fields.get("attention.sliding_window_pattern"), list):
+        config["layer_types"] = [_layer_type(architecture, file, layer) for layer in layers]
     return config
 
 
-def _uniform(value: Any) -> Any:
-    """A file may give a count for each layer. If they all agree, that is the model's count."""
-    return value[0] if isinstance(value, list) and len(set(value)) == 1 else value
+def _uniform(counts: list[int]) -> Any:
+    """A file may give a count for each layer. If those that have any agree, that is the model's."""
+    distinct = set(counts) - {0}
+    return distinct.pop() if len(distinct) == 1 else counts
+
+
+def _layer_type(architecture: GgufArchitecture, file: _File, layer: int) -> str | None:
+    if file.has("ssm_conv1d.weight", layer) or file.has("shortconv.conv.weight", layer):
+        return architecture.recurrent
+    if not file.has("attn_output.weight", layer):
+        return "moe" if file.has("ffn_gate_inp.weight", layer) else "mlp"
+    return _SLIDING if file.of_layer("attention.sliding_window_pattern", layer) else _FULL
+
+
+def _peculiarities(name: str, config: Json, file: _File) -> Json:
+    """What an architecture's files leave out, or say in a way of their own."""
+    fields = file.fields
+    has_rope = (
+        fields.get("rope.scaling.finetuned") is not False
+    )  # That is Granite's use of the field.
+    match name:
+        case "granite" | "granitemoe":
+            return {} if has_rope else {"partial_rotary_factor": 0}
+        case "granitehybrid":
+            return {
+                "position_embedding_type": "rope" if has_rope else None,
+                "num_local_experts": fields.get("expert_count", 0),
+                "mamba_expand": fields["ssm.inner_size"] // config["hidden_size"],
+                "mamba_conv_bias": file.has("ssm_conv1d.bias"),
+            }
+        case "nemotron_h" | "nemotron_h_moe":
+            return {
+                "mamba_head_dim": fields["ssm.inner_size"] // config["mamba_num_heads"],
+                "use_conv_bias": file.has("ssm_conv1d.bias"),
+            }
+        case "qwen3moe":
+            return {"norm_topk_prob": fields.get("expert_weights_norm", True)}
+        case "qwen35" | "qwen35moe":
+            return {
+                "linear_value_head_dim": fields["ssm.inner_size"] // fields["ssm.time_step_rank"]
+            }
+        case "gemma3":
+            # The file does not hold this value. It is the head's size in all but the 27B model.
+            is_27b = config["num_hidden_layers"] == 62
+            hidden_per_head = config["hidden_size"] // config["num_attention_heads"]
+            return {"query_pre_attn_scalar": hidden_per_head if is_27b else config["head_dim"]}
+        case "gemma4":
+            return _gemma_4(config, file) | _rope_by_layer_type(config)
+        case "lfm2" | "lfm2moe":
+            return {
+                "block_auto_adjust_ff_dim": False,
+                "use_expert_bias": file.has("exp_probs_b.bias"),
+            }
+        case "lfm3":
+            return _rope_by_layer_type(config) | {
+                "use_sandwich_norm": file.has("post_ffw_norm.weight"),
+                "use_attention_gate": file.has("attn_gate.weight"),
+            }
+        case "gpt-oss" if config["rope_scaling"]:
+            return {"rope_scaling": {"truncate": False} | config["rope_scaling"]}
+    return {}
+
+
+def _gemma_4(config: Json, file: _File) -> Json:
+    own = {}
+    for layer, layer_type in enumerate(config["layer_types"]):
+        slides = layer_type == _SLIDING
+        own[str(layer)] = {
+            "head_dim": file.fields[
+                "attention.key_length_swa" if slides else "attention.key_length"
+            ],
+            "num_key_value_heads": file.of_layer("attention.head_count_kv", layer),
+            "intermediate_size": file.of_layer("feed_forward_length", layer),
+            "attention_k_eq_v": not file.has("attn_v.weight", layer),
+        }
+    table = file.tensors.get("per_layer_token_embd.weight")
+    return {
+        "per_layer_config": own,
+        "enable_moe_block": file.has("ffn_gate_inp.weight"),
+        "vocab_size_per_layer_input": table["shape"][0] if table else None,
+    }
+
+
+def _rope_by_layer_type(config: Json) -> Json:
+    """The file's scaling is for the layers that see every position."""
+    sliding = {"rope_theta": config.get("rope_local_base_freq", 1e4)}
+    return {"rope_scaling": {_SLIDING: sliding, _FULL: config["rope_scaling"] or {}}}
 
 
 def _yarn_amplitude(fields: Json) -> float | None:
@@ -130,38 +214,16 @@ def _rope_scaling(fields: Json) -> Json | None:
     rope_type = fields.get("rope.scaling.type", "none")
     if rope_type == "none":
         return None
-    return {
+    settings = {
         "rope_type": rope_type,
         "factor": fields.get("rope.scaling.factor"),
         "beta_fast": fields.get("rope.scaling.yarn_beta_fast"),
         "beta_slow": fields.get("rope.scaling.yarn_beta_slow"),
         "attention_factor": _yarn_amplitude(fields),
+        "truncate": fields.get("rope.scaling.yarn_truncate"),
+        "mscale": 1.0,
+        "mscale_all_dim": fields.get("rope.scaling.yarn_log_multiplier"),
+        "llama_4_scaling_beta": fields.get("attention.temperature_scale"),
         "original_max_position_embeddings": original_context,
     }
-
-
-def _translate_tensor(architecture: str, config: Json, name: str) -> tuple[str, Json]:
-    """A tensor's Hugging Face name, and how to undo what conversion to GGUF did to its values.
-
-    For example, `blk.3.attn_q.weight` is `model.layers.3.self_attn.q_proj.weight`.
-    """
-    rest, _, suffix = name.rpartition(".")
-    block, _, stem = rest.rpartition(".")
-    if block:
-        modules = _LAYER_MODULES | _LAYER_MODULES_BY_ARCHITECTURE.get(architecture, {})
-        prefix = f"model.layers.{block.rpartition('.')[2]}."
-    else:
-        modules, prefix = _TOP_LEVEL_MODULES, ""
-    has_biases = architecture == "qwen2"
-    if stem not in modules or (suffix != "weight" and not has_biases):
-        raise ModelError(f"the tensor {name} is not supported for {architecture} models")
-
-    query_heads = config["num_attention_heads"]
-    heads = {"attn_q": query_heads, "attn_k": config.get("num_key_value_heads", query_heads)}
-    # Gemma adds 1 to a norm's gains as it runs. In a GGUF file, that has already been done.
-    one_added = architecture == "gemma3" and stem.endswith("norm")
-    conversion = {
-        "interleaved_heads": heads.get(stem) if architecture in _INTERLEAVED else None,
-        "shift": -1.0 if one_added else 0.0,
-    }
-    return f"{prefix}{modules[stem]}.{suffix}", conversion
+    return {key: value for key, value in settings.items() if value is not None}

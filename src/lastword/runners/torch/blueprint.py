@@ -11,6 +11,7 @@ from transformers.quantizers import AutoHfQuantizer
 
 from lastword.checkpoints.adapter import AdaptedCheckpoint
 from lastword.checkpoints.checkpoint import Checkpoint
+from lastword.checkpoints.gguf_config import OWN_LAYOUT
 from lastword.checkpoints.safetensors import FolderCheckpoint, text_model_name
 from lastword.core.errors import ModelError
 from lastword.runners.torch.adapter import merge_adapter
@@ -21,6 +22,9 @@ class Blueprint:
     """What a model's config says, before any weight is read."""
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, *, trusted: bool) -> None:
+        if checkpoint.config.get(OWN_LAYOUT):
+            model_type = checkpoint.config["model_type"]
+            raise ModelError(f"a GGUF file of a {model_type} model runs only on the CPU runner")
         self._adapter = None
         if isinstance(checkpoint, AdaptedCheckpoint):
             self._adapter, checkpoint = checkpoint.adapter, checkpoint.base

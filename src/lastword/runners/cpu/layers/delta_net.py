@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lastword.checkpoints.checkpoint import Array
+from lastword.checkpoints.gguf_config import OWN_LAYOUT
 from lastword.core.errors import ModelError
 from lastword.runners.cpu import layout
 from lastword.runners.cpu.cache import RecurrentState
@@ -46,7 +47,7 @@ class DeltaNet:
             value_heads=value_heads,
             key_size=config.count("linear_key_head_dim"),
             value_size=config.count("linear_value_head_dim"),
-            tiled=bool(config.get("tiled_value_heads")),
+            tiled=bool(config.get(OWN_LAYOUT)),
             convolution=Convolution(config.layer, f"{module}.conv1d", taps, biased=False),
         )
 

@@ -1,10 +1,11 @@
 """The feed-forward that every token takes: `down(activation(gate(x)) * up(x))`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lastword.checkpoints.checkpoint import Array
+from lastword.checkpoints.gguf_config import OWN_LAYOUT
 from lastword.runners.cpu.config import Config
 from lastword.runners.cpu.family import MlpStyle
 from lastword.runners.cpu.layers.indices import projections
@@ -23,6 +24,8 @@ class Mlp:
 
     @classmethod
     def read(cls, config: Config, style: MlpStyle, size_key: str) -> "Mlp":
+        if config.get(OWN_LAYOUT) and style.is_gated and len(style.inputs) == 1:
+            style = replace(style, inputs=MlpStyle.inputs)
         return cls(config.module(style.module), style, config.count(size_key))
 
     def forward(self, p: Program, rows: Rows, output: Output) -> None:
