@@ -128,6 +128,16 @@ def guardrails(ours, rounds):
         print(f"A prompt of {size:,} characters: {uvloop.run(scan(ours, size))}")
 
 
+def background(ours, rounds):
+    plain = body_for("responses", "m", CHUNKS, True)
+    for name, body in (
+        ("A streamed response", plain),
+        ("In the background", plain | {"background": True}),
+    ):
+        runs = [uvloop.run(cpu_for(ours, "responses", body, 64, 1)) for _ in range(rounds)]
+        print(f"{name}: {median(runs) / CHUNKS:.0f} µs for a chunk.")
+
+
 def litellm(stack, program, url, folder):
     params = {"model": "openai/m", "api_base": f"{url}/v1", "api_key": "dummy"}
     (folder / "litellm.yaml").write_text(
@@ -171,6 +181,7 @@ def main():
                 f"{servers[name].seconds_to_ready:.2f}",
             )
         guardrails(ours, options.rounds)
+        background(ours, options.rounds)
         if options.brief:
             return
         print()

@@ -12,6 +12,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 from redis import Redis
 
+from lastword.core.errors import RequestError
 from lastword.server import exchange
 from lastword.server.background import event_log, run
 from tests.support.commands import LASTWORD, log_until, served
@@ -236,6 +237,22 @@ def test_the_oldest_events_give_way_and_are_never_skipped_in_silence(gateway):
     assert events(server, whole.id, starting_after=7000)[-1]["type"] == "response.completed"
     with pytest.raises(openai.NotFoundError, match="evicted"):
         events(server, whole.id)
+
+
+def test_a_write_that_fails_after_it_has_happened_disturbs_no_reader(gateway, monkeypatch):
+    put_chunk, failed = event_log.EventLog.put_chunk, set()
+
+    async def timing_out_once(log, index, chunk):
+        await put_chunk(log, index, chunk)
+        if index not in failed:
+            failed.add(index)
+            raise RequestError("no answer", status=503)
+
+    monkeypatch.setattr(event_log.EventLog, "put_chunk", timing_out_once)
+    server = gateway([delta("a"), 0.1, delta("b"), 0.1, *chat_reply("c")])
+    sent = server.frames(RESPONSES, ASK)
+    assert [event["sequence_number"] for event in sent] == [*range(len(sent))]
+    assert [event["delta"] for event in sent if "delta" in event] == ["a", "b", "c"]
 
 
 def test_a_response_outlives_a_reload_and_fails_at_shutdown(tmp_path, upstream, redis, gateway):

@@ -69,6 +69,7 @@ class Run:
         self._written = asyncio.Event()
 
         self._unwritten: list[bytes] = []
+        self._in_doubt: Chunk | None = None
         self._chunks = self._events = self._bytes_since_head = 0
         self._status = ""
         self._head_at = self._signals_at = self._chunk_at = time.monotonic()
@@ -106,10 +107,8 @@ class Run:
         self._fold.add(batch)
         for event in batch:
             if isinstance(event, Text | Reasoning | CallArguments):
-                self._deltas, self._characters = (
-                    self._deltas + 1,
-                    self._characters + len(event.text),
-                )
+                self._deltas += 1
+                self._characters += len(event.text)
         if frames := self._writer.write(batch):
             self._unwritten.append(frames)
             self._has_news.set()
@@ -161,7 +160,7 @@ class Run:
         await self._heed_signals()
         if now - self._chunk_at > exchange.KEEP_ALIVE_SECONDS:
             self._unwritten.append(self._writer.keep_alive())
-        await self._put_chunk()
+        await self._put_events()
         status = self._writer.status
         is_stale = status != self._status or now - self._head_at > event_log.LAPSE_SECONDS / 3
         nears_eviction = self._bytes_since_head > self._log.capacity / 4
@@ -186,7 +185,7 @@ class Run:
         if self._fold.succeeded:
             await self._patiently(lambda: self._work.keep(self._fold.result()))
         self._unwritten.append(self._writer.close())
-        await self._patiently(self._put_chunk)
+        await self._patiently(self._put_events)
         response = self._writer.response()
         try:
             await self._patiently(lambda: self._put_head(response))
@@ -212,20 +211,22 @@ class Run:
                     raise
             await asyncio.sleep(_SIGNAL_SECONDS)
 
-    async def _put_chunk(self) -> None:
-        pieces = len(self._unwritten)
-        if frames := b"".join(self._unwritten):
-            chunk = Chunk(self._events, frames)
-            await self._log.put_chunk(self._chunks, chunk)
-            self._chunks, self._events, self._chunk_at = (
-                self._chunks + 1,
-                chunk.end,
-                time.monotonic(),
-            )
-            self._bytes_since_head += len(frames)
-            self._written.set()
-            self._written = asyncio.Event()
-        del self._unwritten[:pieces]
+    async def _put_events(self) -> None:
+        """A write that failed may have happened and been read, so it is repeated unchanged."""
+        if self._in_doubt:
+            await self._put_chunk(self._in_doubt)
+        frames, self._unwritten = b"".join(self._unwritten), []
+        if frames:
+            await self._put_chunk(Chunk(self._events, frames))
+
+    async def _put_chunk(self, chunk: Chunk) -> None:
+        self._in_doubt = chunk
+        await self._log.put_chunk(self._chunks, chunk)
+        self._in_doubt = None
+        self._chunks, self._events, self._chunk_at = self._chunks + 1, chunk.end, time.monotonic()
+        self._bytes_since_head += len(chunk.frames)
+        self._written.set()
+        self._written = asyncio.Event()
 
     async def _put_head(self, response: Json) -> None:
         await self._log.put_head(Head(response, self._chunks, self._events))
