@@ -51,8 +51,14 @@ LOOPS = {
 
 @pytest.mark.parametrize("text", LOOPS.values(), ids=LOOPS)
 def test_a_loop_is_cut_after_a_long_run(text):
-    least = 2 * LEAST if "32" in text else LEAST
-    assert least <= shown(text) <= least + 1400
+    assert LEAST <= shown(text) <= 2 * LEAST + 1400
+
+
+def test_a_list_may_reach_a_round_number_but_an_endless_number_is_cut_sooner():
+    assert shown(lines("{n}. Host: a device that connects to a network", 100)) is None
+    assert shown(lines("{n}. New Jersey")) < LEAST + 1400
+    assert shown("1" + "0" * 9000) < LEAST / 2
+    assert shown("0." + "142857" * 400, "One seventh to 2,400 places") is None
 
 
 @pytest.mark.parametrize(

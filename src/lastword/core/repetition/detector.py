@@ -11,8 +11,7 @@ from lastword.core.repetition.settings import Rule, rule_of
 from lastword.core.request import Request
 
 _LARGEST_BLOCK = 256
-_LIST_FACTOR = 2
-"""A list gets longer, since a model often leaves one by itself at a round number."""
+_LONG_LIST = 128
 _SPARE_REPEATS = 2
 _SPARE_SHARE = 1.25
 """Models count badly, so a run may pass what was expected by a quarter, and by two more."""
@@ -21,6 +20,15 @@ _SPARE_SHARE = 1.25
 def loop_rule(request: Request) -> Rule | None:
     generation = request.generation
     return None if generation.ignore_eos else rule_of(generation.repetition_detection)
+
+
+def _patience(run: Run) -> float:
+    """How long a run of this kind must be, as a multiple of the rule's length."""
+    if run.cycle.isdecimal():  # It is one endless number, and each digit takes a whole token.
+        return 1 / 3
+    items = run.cycle.count(COUNTER) * run.length / len(run.cycle)
+    # A model often ends a list by itself at a round number, such as 50 or 100.
+    return 2 if 0 < items < _LONG_LIST else 1
 
 
 class LoopDetector:
@@ -60,11 +68,9 @@ class LoopDetector:
     def _is_loop(self, run: Run) -> bool:
         rule, cycle = self._rule, run.cycle
         repeats = run.length / len(cycle)
-        is_list = COUNTER in cycle
-        least = rule.min_characters * (_LIST_FACTOR if is_list else 1)
-        if run.length < least or repeats < rule.min_repeats:
+        if run.length < rule.min_characters * _patience(run) or repeats < rule.min_repeats:
             return False
-        is_only_counting = is_list and not any(map(str.isalpha, cycle))
+        is_only_counting = COUNTER in cycle and not any(map(str.isalpha, cycle))
         if is_only_counting:
             return False
         if not rule.spares_expected:
