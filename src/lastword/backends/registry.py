@@ -107,9 +107,14 @@ class Registry:
             residency.release()
 
     async def listed(self) -> dict[str, int | None]:
-        """Each name with its context length, where that is known."""
+        """Each name with its context length, where that is known.
+
+        Encoders come last, since a chat client takes the first name for its default.
+        """
         passed = await self.loaded[ANY_NAME].passed_models() if ANY_NAME in self.loaded else {}
         own = [name for name in self.names if name != ANY_NAME and self.allows(name)]
+        encoders = {name for name, model in self.loaded.items() if not model.generates}
+        own.sort(key=encoders.__contains__)
         contexts = await asyncio.gather(*map(self.context_length, own))
         allowed = {name: context for name, context in passed.items() if self.allows(name)}
         return allowed | dict(zip(own, contexts, strict=True))
