@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.conftest import SMALL
+from tests.conftest import EMBEDDER, SMALL, load_model
 from tests.support.commands import LASTWORD, invoke
 from tests.support.scripted import scripted
 from tests.support.serving import serving
@@ -114,3 +114,10 @@ def test_a_conversation_has_commands_and_goes_on_after_a_block_or_an_interrupt(g
     assert len(server.upstream.body["messages"]) == 2
     terminal.type("/exit", until="\n")
     assert terminal.process.wait(30) == 0
+
+
+def test_a_server_s_default_model_is_one_that_can_answer(stack):
+    models = {"embed": load_model(EMBEDDER, threads=1), "chat": scripted("Hello")}
+    url = stack.enter_context(serving(models)).url
+    assert invoke("chat", "--url", url, text="Hi").stdout == "Hello\n"
+    assert "it can embed" in invoke("chat", "embed", "--url", url, text="Hi").stderr

@@ -71,7 +71,7 @@ def test_removal_takes_only_what_is_named_and_never_the_user_s_own_files(machine
     assert listed() == before
     assert "a/base: 1.0 kB freed" in invoke("models", "remove", "a/base", "--packed-only").stdout
     assert ["a/base", "1.0 kB", "-"] in listed()
-    invoke("models", "remove", "a/base", "./own", "unnamed", "a/gguf:m-Q4_K_M-00001-of-00002.gguf")
+    invoke("models", "remove", "a/base", "./own", "unnamed", "hf.co/a/gguf:q4_k_m")
     assert [name for name, *_ in listed()] == ["a/gguf:m-Q8_0.gguf", "fork/base"]
     assert machine.exists() and not any((tmp_path / "packed").glob("*.label"))
     invoke("models", "remove", "a/gguf")

@@ -22,29 +22,37 @@ expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab():
+    """One for all tests, since a new one costs more than most tests do."""
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=CHROMIUM, args=quiet, chromium_sandbox=os.geteuid() != 0
+        browser = playwright.chromium.launch(
+            executable_path=CHROMIUM,
+            args=[*quiet, "--disable-gpu"],
+            chromium_sandbox=os.geteuid() != 0,
         )
+        yield browser.new_page(permissions=["clipboard-read", "clipboard-write"])
 
 
 @pytest.fixture
-def visit(browser, stack):
+def visit(tab, stack):
     """Opens the page. No script may fail, and nothing may be fetched from elsewhere."""
     faults = []
 
-    def visit(server, **options):
-        permissions = ["clipboard-read", "clipboard-write"]
-        page = stack.enter_context(
-            browser.new_context(permissions=permissions, **options)
-        ).new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("request", lambda r: r.url.startswith(server.url) or faults.append(r.url))
-        page.goto(server.url)
-        page.wait_for_selector("#model :nth-child(2), #problem:not(:empty)", state="attached")
-        return page
+    def listen(event, listener):
+        tab.on(event, listener)
+        stack.callback(tab.remove_listener, event, listener)
+
+    def visit(server, width=1000, height=700):
+        tab.set_viewport_size({"width": width, "height": height})
+        tab.goto(f"{server.url}/health")  # An earlier test's server may have had this port.
+        tab.evaluate("localStorage.clear(); sessionStorage.clear()")
+        listen("pageerror", lambda error: faults.append(error))
+        listen("request", lambda r: r.url.startswith(server.url) or faults.append(r.url))
+        stack.callback(tab.goto, "about:blank")  # This hangs up on any open stream.
+        tab.goto(server.url)
+        tab.wait_for_selector("#model :nth-child(2), #problem:not(:empty)", state="attached")
+        return tab
 
     yield visit
     assert not faults
@@ -194,6 +202,17 @@ def test_a_double_click_sends_once_the_wait_shows_and_the_rate_leaves_it_out(vis
     assert float(rate[1]) == pytest.approx(30 / writing_seconds, rel=0.01)
 
 
+def test_a_reply_names_the_fallback_that_wrote_it_and_says_that_it_looped(visit, upstream, stack):
+    failing = upstream(lambda: web.Response(status=500))
+    models = {
+        "big": {"upstream": failing.url, "fallback": ["small"]},
+        "small": {"upstream": upstream(chat_reply(*["It rained. " * 50] * 9)).url},
+    }
+    reply = say(visit(stack.enter_context(serving(models=models))), model="big")
+    expect(reply.locator(".author")).to_have_text("small")
+    expect(reply.locator(".outcome")).to_contain_text(re.compile("^repetition .*repeating itself"))
+
+
 def test_each_call_has_a_labelled_result_field_which_can_be_skipped(visit, gateway):
     calls = [call("{}", name, index=i, id=name) for i, name in enumerate("fg")]
     page = visit(gateway([*calls, delta(finish="tool_calls"), DONE]))
@@ -226,7 +245,8 @@ def test_a_model_can_be_picked_or_typed_after_the_upstream_was_down(visit, upstr
 
 def test_a_fast_stream_stays_in_view_until_the_reader_scrolls_up(visit, gateway):
     burst = [delta("line\n\n" * 30), 0.01]
-    page = visit(gateway([*burst * 20, delta("middle"), 1.0, *burst * 3, delta("last"), 60]))
+    reply = [*burst * 20, delta("middle"), 1.0, *burst * 3, delta("last"), 60]
+    page = visit(gateway(reply, repetition_detection=False))
     send(page)
     page.wait_for_function("() => log.textContent.includes('middle')")
     distance = "scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight"
@@ -324,7 +344,7 @@ def test_a_mistake_is_explained_in_the_page_s_own_words_and_the_message_is_kept(
 
 
 def test_on_a_phone_either_way_up_the_chat_has_room_and_dark_differs_from_light(visit, saying):
-    page = visit(saying("x" * 300, "\n\n```\n", "y" * 300), viewport={"width": 360, "height": 640})
+    page = visit(saying("x" * 300, "\n\n```\n", "y" * 300), width=360, height=640)
     expect(page.locator("#stops")).to_be_hidden()
     press(page, "Settings")
     say(page, limit="9")

@@ -1,17 +1,14 @@
 """A model's files, in Hugging Face's layout or as GGUF, behind one `Checkpoint` interface."""
 
-import re
 from pathlib import Path
 
 from lastword.checkpoints.adapter import AdaptedCheckpoint, Adapter
 from lastword.checkpoints.checkpoint import Checkpoint
 from lastword.checkpoints.folder import Folder
 from lastword.checkpoints.gguf_names import gguf_source
+from lastword.checkpoints.names import without_hub_host
 from lastword.checkpoints.safetensors import FolderCheckpoint
 from lastword.core.errors import ModelError
-
-_HUB_HOST = re.compile(r"\A(?:hf|huggingface)\.co/")
-"""How Ollama and model pages begin a repository's name."""
 
 
 def open_checkpoint(source: str, adapter: str | None = None) -> Checkpoint:
@@ -41,7 +38,7 @@ def _open(source: str) -> Checkpoint | Folder:
         raise ModelError(
             "a model is not a URL. To stand in front of a server, use serve --upstream"
         )
-    source = _HUB_HOST.sub("", source)
+    source = without_hub_host(source)
     is_here = Path(source).expanduser().exists()
     place, _, tag = (source, "", "") if is_here else source.partition(":")
     if Path(place).expanduser().is_dir() and tag.lower().endswith(".gguf"):

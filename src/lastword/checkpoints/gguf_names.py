@@ -32,7 +32,7 @@ def gguf_source(place: str, quantization: str | None) -> str | None:
         return name and str(folder / name)
     snapshot = hub.cached_snapshot(place)
     names = _models_in(snapshot) if snapshot else []
-    is_downloaded = quantization is not None and quantization.upper() in map(_label, names)
+    is_downloaded = quantization is not None and quantization.upper() in map(quantization_of, names)
     try:
         names = names if is_downloaded else _models(hub.file_names(place))
     except ModelError:  # Without a network, what has been downloaded is all that there is.
@@ -53,14 +53,14 @@ def _models(names: Iterable[str]) -> list[str]:
     return sorted({part_names(name)[0] for name in files})
 
 
-def _label(name: str) -> str:
+def quantization_of(name: str) -> str:
     """A file's quantization, or its whole name if that shows none."""
     found: list[str] = _QUANTIZATION.findall(name)
     return found[-1].upper() if found else name
 
 
 def _choose(place: str, quantization: str | None, names: list[str]) -> str | None:
-    labels = [_label(name) for name in names]
+    labels = [quantization_of(name) for name in names]
     fitting = names
     if quantization:
         wanted = quantization.upper()
@@ -74,7 +74,8 @@ def _choose(place: str, quantization: str | None, names: list[str]) -> str | Non
     if not names:
         raise ModelError(f"{place} has no GGUF files, so leave out :{quantization}")
     offered = [
-        _label(name) if labels.count(_label(name)) == 1 else name for name in fitting or names
+        quantization_of(name) if labels.count(quantization_of(name)) == 1 else name
+        for name in fitting or names
     ]
     problem = "several GGUF models" if fitting else f"no {quantization} file"
     raise ModelError(

@@ -8,7 +8,6 @@ never deleted.
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from huggingface_hub import CachedFileInfo, CachedRepoInfo, constants, scan_cache_dir
@@ -16,7 +15,7 @@ from huggingface_hub.errors import CacheNotFound
 
 from lastword.checkpoints import derived
 from lastword.checkpoints.derived import DerivedFile
-from lastword.checkpoints.names import name_of
+from lastword.checkpoints.names import means, name_of
 from lastword.core.errors import ModelError
 
 _UNNAMED = "unnamed"
@@ -62,13 +61,11 @@ def holdings() -> list[Holding]:
 
 def named(name: str) -> list[Holding]:
     """A model, the GGUF files of its repository, and any weights that it was merged into."""
-    path = Path(name).expanduser()
-    wanted = {name.casefold(), str(path.resolve()).casefold()}
-
-    def is_meant(source: str) -> bool:
-        return not wanted.isdisjoint((source.casefold(), source.partition(":")[0].casefold()))
-
-    found = [each for each in holdings() if any(map(is_meant, (each.name, *each.sources)))]
+    found = [
+        each
+        for each in holdings()
+        if name == each.name or any(means(name, source) for source in each.sources)
+    ]
     if not found:
         raise ModelError(f"{name} is neither downloaded nor packed: see lastword models list")
     return found
