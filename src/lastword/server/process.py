@@ -4,17 +4,16 @@ import asyncio
 import gc
 import multiprocessing
 import os
-import resource
 import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-import uvloop
 from aiohttp import web
 
 from lastword import logs
+from lastword.server import system
 from lastword.server.app import DEPLOYMENTS, Extension, make_app
 from lastword.server.config import Config
 from lastword.server.deployment import Deployments
@@ -26,11 +25,8 @@ from lastword.server.workers import Inbox, run_workers
 
 def run(source: SetupSource, extensions: Sequence[Extension]) -> None:
     """Serve until SIGINT or SIGTERM."""
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
+    system.prepare()
     setup = source.read()
-    with suppress(ValueError):  # A stream takes two sockets, and the usual soft limit is 1,024.
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     if setup.config.workers == 1:
         _work(extensions, setup, source)
     else:
@@ -44,7 +40,7 @@ def _work(extensions: Sequence[Extension], setup: Setup, changes: SetupSource | 
     # while a worker thread renders a long prompt or prepares a schema.
     sys.setswitchinterval(0.0005)
     app = make_app(registry_of(config), config, setup.access, extensions)
-    uvloop.run(_serve(app, config, changes))
+    system.run(_serve(app, config, changes))
 
 
 async def _serve(app: web.Application, config: Config, changes: SetupSource | Inbox) -> None:
@@ -70,8 +66,8 @@ async def _serve(app: web.Application, config: Config, changes: SetupSource | In
             serving.cancel()
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C does not wait.
 
-        loop.add_signal_handler(signal.SIGINT, interrupted)
-        loop.add_signal_handler(signal.SIGTERM, serving.cancel)
+        system.on_signal(signal.SIGINT, interrupted)
+        system.on_signal(system.TERMINATE, serving.cancel)
         if parent := multiprocessing.parent_process():  # A worker does not outlive it.
             loop.add_reader(parent.sentinel, serving.cancel)
         with suppress(asyncio.CancelledError):
@@ -94,7 +90,7 @@ class _Reloader:
         if isinstance(changes, Inbox):
             changes.watch(self._asked.set)
         else:
-            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._asked.set)
+            system.on_hangup(self._asked.set)
 
     async def run(self) -> None:
         while True:

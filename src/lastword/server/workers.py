@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from lastword import logs
 from lastword.core.errors import LastwordError
+from lastword.server import system
 from lastword.server.deployment import Deployment
 from lastword.server.metrics import SHARED_FOLDER
 from lastword.server.models import registry_of
@@ -91,6 +92,8 @@ def run_workers(source: SetupSource, setup: Setup, work: Callable[[Setup, Inbox]
 def _check(setup: Setup) -> Setup:
     """Here, so that a mistake is reported once."""
     config = setup.config
+    if not system.SHARES_PORTS:
+        raise LastwordError("workers must be 1 on Windows, where processes cannot share a port")
     Deployment(registry_of(config), config, setup.access)
     if any("source" in table for table in config.models.values()):
         raise LastwordError("workers is for a gateway: each would load a local model again")

@@ -29,6 +29,7 @@ class Kernels:
         self._lock = threading.Lock()
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
+        _name_system_functions()
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
         self._linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         self._load(CORE)
@@ -59,6 +60,17 @@ class Kernels:
                 self._linker.add_object_file(llvm.ObjectFileRef.from_data(code))
                 self._linker.finalize_object()
                 self._loaded.add(library)
+
+
+def _name_system_functions() -> None:
+    """Windows has another name for yielding a core, and wants a large frame to probe the stack."""
+    if sys.platform == "win32":
+        functions = {
+            "sched_yield": ctypes.windll.kernel32.SwitchToThread,
+            "__chkstk": ctypes.windll.ntdll["__chkstk"],
+        }
+        for name, function in functions.items():
+            llvm.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
 
 
 @functools.cache
