@@ -1,5 +1,6 @@
 """The scheduler alone. Real sequences are driven step by step, with no runner and no thread."""
 
+import math
 from collections import Counter
 
 import pytest
@@ -31,9 +32,9 @@ class Bench:
         self.capacity = Capacity(block_size=BLOCK, block_count=blocks, **capacity)
         self.pool = BlockPool(self.capacity, blocks * BLOCK, copy=None)
         self.sequences, self.released, self.speculation = [], [], speculation
-        self.rows = 0
+        self.rows, self.drafter = 0, Drafter()
         self.scheduler = Scheduler(
-            self.pool, self.capacity, max_batch, self.start, self.released.append, Drafter()
+            self.pool, self.capacity, max_batch, self.start, self.released.append, self.drafter
         )
 
     def add(self, prompt, max_tokens, n=1, caller=""):
@@ -106,6 +107,21 @@ def test_prefill_is_chunked_while_another_sequence_decodes():
     bench.step()
     bench.add(range(100, 120), 1)
     assert [bench.sizes() for _ in range(4)] == [{0: 1, 1: 8}, {0: 1, 1: 8}, {0: 1, 1: 4}, {0: 1}]
+
+
+@pytest.mark.parametrize(("memory_ms", "row_ms"), [(6, 0.5), (12, 2), (40, 4)])
+def test_a_chunk_is_as_long_as_measured_steps_allow(memory_ms, row_ms):
+    bench = Bench(blocks=2000, max_rows=256, prefill_chunk=96, prefill_stretch=3)
+    bench.add([1], 500)
+    gaps = []
+    for step in range(120):
+        if step % 40 == 10:
+            bench.add(own(step, 300), 1)
+        segments = list(bench.step().values())
+        rows = sum(0.8 * len(each.tokens) + 0.2 * each.wanted for each in segments)
+        gaps.append(math.hypot(memory_ms, rows * row_ms))
+        bench.drafter.step_time.record(segments, gaps[-1] / 1000)
+    assert 2.5 < max(gaps[80:]) / min(gaps) < 3.3
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one():

@@ -27,6 +27,8 @@ from lastword.runners.interface import Capacity, Segment
 
 _RETRY_STEPS = 4
 """If nothing has come or gone, refused claims are tried again only this often."""
+_LEAST_CHUNK = 8
+"""However slow steps are, a prompt gets this many rows."""
 
 
 class Scheduled(NamedTuple):
@@ -115,12 +117,15 @@ class Scheduler:
             self._admit()
         decoding = [sequence for sequence in self.running if sequence.uncomputed == 1]
         spare_rows = self._capacity.max_rows - len(decoding)
-        if any(sequence.is_past_prompt for sequence in self.running):
+        is_streaming = any(sequence.is_past_prompt for sequence in self.running)
+        if is_streaming:
             spare_rows = min(spare_rows, self._capacity.prefill_chunk)
         step: list[Scheduled] = []
         if len(decoding) < len(self.running):
             if sum(bool(caller.running) for caller in self._callers.values()) > 1:
                 spare_rows = -(-spare_rows // 2)  # Each caller waits for the others' rows too.
+            if is_streaming:
+                spare_rows = min(spare_rows, self._timely_rows(len(decoding)))
             spare_rows = self._prefill(step, spare_rows)
         if decoding:
             rows = len(decoding) + sum(len(segment.tokens) for _, segment in step)
@@ -130,6 +135,13 @@ class Scheduler:
                 fits = drafts and self._grow(sequence, len(drafts))
                 step.append(self._scheduled(sequence, 1, drafts if fits else []))
         return step
+
+    def _timely_rows(self, decoding: int) -> int:
+        """The most prompt rows for which running streams should wait, going by measured steps."""
+        stretch = self._capacity.prefill_stretch
+        if stretch is None:
+            return self._capacity.max_rows
+        return max(_LEAST_CHUNK, self._drafter.step_time.prompt_rows(max(decoding, 1), stretch))
 
     def _prefill(self, step: list[Scheduled], spare_rows: int) -> int:
         """Share rows equally between callers, add their segments, and return the rows left."""
@@ -166,9 +178,9 @@ class Scheduler:
             spare_rows = min(spare_rows, stop - sequence.computed)
         if sequence.uncomputed <= spare_rows:
             return sequence.uncomputed
-        # A chunk ends at a block's edge if it can, since only full blocks are shared.
+        # A chunk ends at a block's edge if one is near, since only full blocks are shared.
         to_edge = spare_rows - (sequence.computed + spare_rows) % self.pool.size
-        return to_edge if to_edge > 0 else spare_rows
+        return to_edge if 3 * to_edge >= 2 * spare_rows else spare_rows
 
     def _draft_limit(self, sequence: Sequence) -> int:
         limit = min(max(0, sequence.tokens_left - 1), self._capacity.max_drafts)

@@ -113,6 +113,8 @@ class Capacity:
     """The most draft tokens in one segment."""
     prefill_chunk: int = 96
     """The most prompt tokens in a step in which other sequences decode. It bounds their wait."""
+    prefill_stretch: float | None = None
+    """If given, those tokens may also make that step only this many times as long."""
     attention_parity: int | None = None
     """The position at which a token's attention costs about as much as the rest of its pass."""
     long_rope_after: int | None = None

@@ -30,6 +30,11 @@ class StepTime:
     def of(self, rows: float) -> float:
         return math.hypot(self._weights, rows * self._row)
 
+    def prompt_rows(self, decoding: int, stretch: float) -> int:
+        """How many rows of a prompt make a step of `decoding` rows take `stretch` times as long."""
+        arithmetic = math.sqrt((stretch * self.of(decoding)) ** 2 - self._weights**2)
+        return int((arithmetic / self._row - decoding) / _WITHOUT_LOGITS)
+
     def record(self, segments: Sequence[Segment], seconds: float) -> None:
         """Each term takes as much of the error as it had of the estimate."""
         rows = sum(

@@ -17,6 +17,8 @@ from lastword.runners.cpu.program import Program
 from lastword.runners.cpu.weights import Weights, advise_huge_pages
 from lastword.runners.interface import CPU_ATTENTION_PARITY, Capacity, Segment, blocks_within
 
+_PREFILL_STRETCH = 3.0
+"""At this, reading the weights is already hidden behind the arithmetic, so more would gain little."""
 _WARM_BYTES = 192 << 20
 """The most of the KV cache that is touched before the first request."""
 
@@ -47,6 +49,7 @@ class CpuRunner:
             max_rows=MAX_ROWS,
             max_drafts=MAX_DRAFTS if cache.state_blocks else MAX_ROWS,
             attention_parity=CPU_ATTENTION_PARITY,
+            prefill_stretch=_PREFILL_STRETCH,
             long_rope_after=model.long_rope_after,
         ).within_blocks()
         self._cache_memory = memory.reserve(block_count * cache.block_bytes)
