@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test test-large test-clients test-install fuzz lint benchmark
+.PHONY: serve test test-large test-clients test-install test-arm fuzz lint benchmark
 
 serve: .venv/installed
 	$(BIN)/lastword serve $(ARGS)
@@ -17,6 +17,9 @@ test-clients: .venv/installed-clients tests/vercel/node_modules
 
 test-install: .venv/installed-dev
 	$(BIN)/pytest -m install $(ARGS)
+
+test-arm: .venv/installed-dev .venv/arm/installed
+	$(BIN)/pytest -m arm $(ARGS)
 
 fuzz: .venv/installed-dev
 	$(BIN)/pip install --quiet atheris
@@ -46,6 +49,16 @@ $(BIN)/pip:
 
 .venv/installed-clients: .venv/installed-dev
 	$(BIN)/pip install --quiet --editable '.[dev,clients]'
+	touch $@
+
+# An Arm Python and C library from conda-forge, and the Arm wheels of this package's dependencies.
+.venv/arm/installed: pyproject.toml | $(BIN)/pip
+	rm -rf .venv/arm
+	CONDA_OVERRIDE_GLIBC=2.34 micromamba create --quiet --yes --no-pyc --prefix $(CURDIR)/.venv/arm \
+		--channel conda-forge --platform linux-aarch64 python=3.11 sysroot_linux-aarch64=2.34 libstdcxx
+	$(BIN)/pip install --quiet --no-compile --target .venv/arm/lib/python3.11/site-packages \
+		--python-version 3.11 --only-binary :all: --platform manylinux2014_aarch64 \
+		$(foreach glibc,$(shell seq 17 34),--platform manylinux_2_$(glibc)_aarch64) . pytest pytest-timeout
 	touch $@
 
 tests/vercel/node_modules: tests/vercel/package.json

@@ -12,11 +12,27 @@ from lastword.checkpoints import open_checkpoint
 from lastword.runners import machine
 from lastword.runners.cpu import instructions, layout
 from lastword.runners.cpu.architecture import read_architecture
-from lastword.runners.cpu.kernels import emit, tiles
-from lastword.runners.cpu.kernels.emit import I32, I64
+from lastword.runners.cpu.kernels import emit
+from lastword.runners.cpu.kernels.emit import I8, I16, I32, I64
 from lastword.runners.cpu.weights import Weights
 
 _CHAINS = 12
+
+
+def _dot(b, isa, sums, operand):
+    """Four byte products in each lane, added to `sums` by the fewest instructions that there are."""
+    octets, shorts = emit.vector(I8, 4 * isa.lanes), emit.vector(I16, 2 * isa.lanes)
+    if isa.dot is instructions.Dot.VNNI:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * isa.lanes}"
+        return emit.call(b, name, sums.type, sums, operand, operand)
+    sides = b.bitcast(sums, octets), b.bitcast(operand, octets)
+    if isa.dot is instructions.Dot.MULTIPLY_ADD:
+        pairs = emit.call(b, "llvm.x86.avx2.pmadd.ub.sw", shorts, *sides)
+        ones = emit.constant(shorts, 1)
+        return b.add(sums, emit.call(b, "llvm.x86.avx2.pmadd.wd", sums.type, pairs, ones))
+    if isa.machine == "aarch64":
+        return emit.call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, *sides)
+    raise SystemExit("the plain kernels have no limit to measure")
 
 
 class Limits:
@@ -26,13 +42,13 @@ class Limits:
         self._isa = isa = instructions.choose(instruction_set)
         module, kind = ir.Module(), emit.vector(I32, isa.lanes)
         for name, chains in (("read", 1), ("multiply", _CHAINS)):
-            b = tiles._define(module, name, 3)
+            b = emit.define(module, name, 3)
             address, count, sink = b.function.args
             sums = [b.alloca(kind) for _ in range(chains)]
             for index, total in enumerate(sums):
                 b.store(emit.read(b, kind, address, index * 64), total)
             operand = emit.read(b, kind, address)
-            with tiles._repeat(b, count) as index:
+            with emit.repeat(b, count) as index:
                 for total in sums:
                     if name == "read":
                         line = b.add(address, b.mul(index, I64(64)))
@@ -40,8 +56,7 @@ class Limits:
                         b.store(b.add(b.load(total), emit.read(b, kind, line)), total)
                     else:
                         so_far = b.load(total)
-                        left = operand if isa.dot is instructions.Dot.VNNI else so_far
-                        b.store(tiles._dot_bytes(b, isa, so_far, left, operand), total)
+                        b.store(_dot(b, isa, so_far, operand), total)
             for index, total in enumerate(sums):
                 emit.write(b, b.load(total), sink, index * 64)
             b.ret(I64(0))
@@ -61,7 +76,7 @@ class Limits:
         checkpoint = open_checkpoint(source)
         model = read_architecture(checkpoint.config)
         self._weights = Weights(model.program(checkpoint, 8), model)
-        self._share = self._weights.step_bytes // machine.cores()
+        self._share = self._weights.memory.size // machine.cores()
         self._sink = np.zeros(_CHAINS * 64, np.uint8)
 
     def _rate(self, name, count, repeats):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -13,11 +14,14 @@ from safetensors.numpy import load_file, save_file
 
 from lastword import Generator, ModelError
 from lastword.checkpoints import gguf_config, gguf_tokenizer, open_checkpoint
+from lastword.checkpoints.derived import folder as cache_folder
+from lastword.checkpoints.gguf_blocks import BLOCK_TYPES
 from lastword.checkpoints.gguf_names import gguf_source
 from lastword.engine.loader import load_tokenizer
 from lastword.engine.tokenizer import Tokenizer
 from tests.conftest import SMALL
 from tests.support import tiny
+from tests.support.blocks import random_blocks, values_of
 from tests.support.hub import mock_hub
 from tests.support.serving import HI
 
@@ -49,15 +53,11 @@ pytestmark = pytest.mark.usefixtures("own_cache")
 
 
 def stored(values, kind, rng):
-    """The `gguf` package cannot make K-quants, so those are random blocks of about the right size."""
-    if kind not in (Type.Q4_K, Type.Q6_K):
+    """The `gguf` package cannot make every type, so those are random blocks."""
+    try:
         return gguf.quants.quantize(values, kind)
-    blocks = rng.integers(0, 256, (values.size // 256, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
-    if kind is Type.Q4_K:
-        blocks[:, :4] = np.array([2e-4, 15e-4], np.float16).view(np.uint8)
-    else:
-        blocks[:, -2:] = np.array([4e-5], np.float16).view(np.uint8)
-    return blocks.reshape(len(values), -1)
+    except NotImplementedError:
+        return random_blocks(kind, values.shape, rng, spread=0.05)
 
 
 def write(folder, name="llama", kind=Type.Q8_0, split=0, config=None, **fields):
@@ -106,7 +106,7 @@ def write(folder, name="llama", kind=Type.Q8_0, split=0, config=None, **fields):
 @pytest.mark.parametrize(
     ("name", "kind", "options"),
     [
-        *(("llama", kind, {}) for kind in (Type.Q8_0, Type.Q4_0, Type.Q4_K, Type.Q5_1, Type.F16)),
+        *(("llama", kind, {}) for kind in (Type.Q8_0, Type.Q4_K, Type.TQ2_0, Type.F16)),
         ("llama", Type.Q8_0, {"split": 8}),
         ("qwen2", Type.Q4_K, {}),
         ("qwen3", Type.Q8_0, {}),
@@ -122,16 +122,23 @@ def test_a_file_gives_the_logits_of_the_weights_that_it_holds(tmp_path, name, ki
     assert tiny.relative_error(expected, on_torch) < 1e-4
 
 
-@pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_0, Type.Q4_K])
-def test_groups_are_taken_without_a_second_rounding(tmp_path, kind):
-    tensor = open_checkpoint(write(tmp_path, kind=kind)).tensor(
-        "model.layers.0.mlp.up_proj.weight", (256, 256)
+@pytest.mark.parametrize("kind", BLOCK_TYPES, ids=lambda kind: kind.name)
+def test_groups_are_taken_without_a_second_rounding(kind):
+    data = random_blocks(kind, (8, 512), np.random.default_rng(0))
+    block_type = BLOCK_TYPES[kind]
+    groups = block_type.groups(data.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]), 8)
+    assert np.array_equal(values_of(groups, block_type.coding), gguf.quants.dequantize(data, kind))
+
+
+@pytest.mark.parametrize("kind", BLOCK_TYPES, ids=lambda kind: kind.name)
+def test_weights_keep_their_size_and_a_tied_embedding_is_stored_once(tmp_path, kind):
+    source = write(tmp_path, kind=kind, config={"tie_word_embeddings": True})
+    expected = tiny.expected_logits(tmp_path, tiny.TOKENS[:40])
+    assert tiny.relative_error(expected, tiny.our_logits(source, tiny.TOKENS[:40])) < 0.04
+    packed = max(
+        cache_folder().glob("weights-" + "?" * 20), key=lambda path: path.stat().st_mtime_ns
     )
-    codes, scales, minimums = tensor.groups(np.arange(256))
-    assert np.array_equal(
-        (codes * scales[..., None] - minimums[..., None]).reshape(256, 256),
-        tensor.values(slice(None)),
-    )
+    assert packed.stat().st_size < 1.12 * Path(source).stat().st_size
 
 
 def test_a_sentencepiece_model_streams_bytes_and_only_real_spaces(tmp_path):

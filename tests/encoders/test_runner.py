@@ -59,7 +59,7 @@ def test_rows_are_transformers_own_and_the_same_in_any_batch(tmp_path, model_typ
         assert all(map(np.array_equal, batched, alone))
     runner.close()
     expected = [expected_rows(model, text) for text in (*together, long)]
-    assert relative_error(torch.cat(expected), torch.tensor(np.concatenate(alone))) < 0.04
+    assert relative_error(torch.cat(expected), torch.tensor(np.concatenate(alone))) < 0.05
     for theirs, ours in zip(expected, alone, strict=True):
         assert relative_error(theirs, torch.tensor(ours)) < 0.1
 

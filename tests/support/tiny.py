@@ -9,6 +9,7 @@ import transformers
 
 from lastword.checkpoints import open_checkpoint
 from lastword.engine.state.blocks import BlockPool, BlockTable
+from lastword.runners.cpu import instructions
 from lastword.runners.selection import choose_runner
 from lastword.settings import EngineSettings
 
@@ -52,16 +53,22 @@ def expected_logits(source, tokens):
 
 
 def rounded_logits(source, tokens):
-    """transformers' logits if both sides of each product are rounded to 8 bits, in groups of 32."""
+    """transformers' logits if embeddings and both sides of each product are rounded to 8 bits."""
 
-    def rounded(x):
+    def rounded(x, pairs=False):
         groups = torch.nn.functional.pad(x, (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
         scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+        if pairs:
+            sums = (groups[..., ::2] + groups[..., 1::2]).abs().amax(-1, keepdim=True)
+            scales = scales.maximum(sums / 128)
         return ((groups / scales).round() * scales).flatten(-2)[..., : x.shape[-1]]
 
     linear = torch.nn.functional.linear
-    with patch(
-        "torch.nn.functional.linear", lambda x, w, b=None: linear(rounded(x), rounded(w), b)
+    embedding, pairs = torch.nn.functional.embedding, instructions.choose().name == "avx2"
+    with patch.multiple(
+        torch.nn.functional,
+        linear=lambda x, w, b=None: linear(rounded(x, pairs), rounded(w), b),
+        embedding=lambda *arguments, **options: rounded(embedding(*arguments, **options)),
     ):
         return expected_logits(source, tokens)
 

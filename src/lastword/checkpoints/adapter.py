@@ -17,6 +17,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from lastword.checkpoints.checkpoint import Array, Checkpoint, Tensor, check_shape, identity_of
+from lastword.checkpoints.codings import Coding
 from lastword.checkpoints.folder import ADAPTER_CONFIG, Folder
 from lastword.checkpoints.safetensors import FloatTensor, text_model_name
 from lastword.core.errors import ModelError
@@ -222,13 +223,8 @@ class AdaptedCheckpoint:
     def has(self, name: str) -> bool:
         return name in self._changed or self.base.has(self._in_base(name))
 
-    def bits(self, name: str) -> int | None:
-        return None if name in self._changed else self.base.bits(self._in_base(name))
-
-    def dtype(self, name: str) -> np.dtype[Any]:
-        return (
-            np.dtype(np.float32) if name in self._changed else self.base.dtype(self._in_base(name))
-        )
+    def coding(self, name: str) -> Coding | None:
+        return None if name in self._changed else self.base.coding(self._in_base(name))
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if self._strangers:

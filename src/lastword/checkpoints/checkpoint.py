@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
 
+from lastword.checkpoints.codings import Coding, Groups
 from lastword.core.errors import ModelError
 
 Array: TypeAlias = NDArray[Any]
@@ -15,21 +15,12 @@ TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 """The chat template for conversations with tools, in a model that has a second one for them."""
 
 
-class Groups(NamedTuple):
-    """Rows in groups of 32 weights. A weight is `scale * code - minimum`."""
-
-    codes: Array
-    """(rows, groups, 32): signed with 8 bits, and 0 to 15 with 4."""
-    scales: Array
-    minimums: Array
-
-
 class Tensor(Protocol):
     def values(self, rows: Array | slice) -> Array: ...
 
 
 class QuantizedTensor(Tensor, Protocol):
-    """A tensor for which `Checkpoint.bits` is not None."""
+    """A tensor for which `Checkpoint.coding` is not None."""
 
     def groups(self, rows: Array) -> Groups:
         """The rows as the file holds them, with no rounding."""
@@ -58,11 +49,8 @@ class Checkpoint(Protocol):
     def has(self, name: str) -> bool:
         """Whether there is a tensor of this name."""
 
-    def bits(self, name: str) -> int | None:
-        """4 or 8 for a tensor that is already in groups which the kernels can take as they are."""
-
-    def dtype(self, name: str) -> np.dtype[Any]:
-        """The smallest type that holds a tensor's values."""
+    def coding(self, name: str) -> Coding | None:
+        """That of a tensor which is already in groups that the kernels can take as they are."""
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lastword.checkpoints.checkpoint import Array, Checkpoint, Tensor
+from lastword.checkpoints.codings import FP4, Coding, Groups
 from lastword.checkpoints.safetensors import FloatTensor
 from lastword.core.errors import ModelError
 
@@ -32,7 +33,25 @@ _GATE_AND_UP = (
     "block_sparse_moe.input_linear.weight",
 )
 _DOWN = (*(f"{each}.down_proj" for each in _MODULES), "block_sparse_moe.output_linear.weight")
-_FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
+
+
+class _Fp4Tensor(NamedTuple):
+    """A byte holds two neighbouring codes, the first in its low half. A scale is a power of two."""
+
+    pairs: Array
+    exponents: Array
+
+    def groups(self, rows: Array | slice) -> Groups:
+        pairs = self.pairs[rows]
+        codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1, 32)
+        # The exponent's bias is 127, and the levels are twice the format's values.
+        scales = np.ldexp(np.float32(1), self.exponents[rows].astype(np.int32) - 128)[..., None]
+        return Groups(codes, scales, 0 * scales)
+
+    def values(self, rows: Array | slice) -> Array:
+        codes, scales, _ = self.groups(rows)
+        values: Array = np.array(FP4.levels, np.float32)[codes] * scales
+        return values.reshape(len(codes), -1)
 
 
 class ExpertCheckpoint(NamedTuple):
@@ -65,11 +84,8 @@ class ExpertCheckpoint(NamedTuple):
     def has(self, name: str) -> bool:
         return self.base.has(name)
 
-    def bits(self, name: str) -> int | None:
-        return self.base.bits(name)
-
-    def dtype(self, name: str) -> np.dtype[Any]:
-        return self.base.dtype(name)
+    def coding(self, name: str) -> Coding | None:
+        return FP4 if self._is_fp4 and _NAME.fullmatch(name) else self.base.coding(name)
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         match = _NAME.fullmatch(name)
@@ -83,8 +99,8 @@ class ExpertCheckpoint(NamedTuple):
         for module in _DOWN if part == "down" else _GATE_AND_UP:
             stack = f"{layer}.{module}"
             if self.has(f"{stack}_bias"):
-                values = self._of_gpt_oss(stack, int(expert), (height, *shape[1:]))
-                return FloatTensor(values if part == "down" else values[int(part == "up") :: 2])
+                rows = slice(None) if part == "down" else slice(int(part == "up"), None, 2)
+                return self._of_gpt_oss(stack, int(expert), (height, *shape[1:]), rows)
             if self.has(stack):
                 values = self._slab(stack, int(expert), (height, *shape[1:]))
                 return FloatTensor(values[-shape[0] :] if part == "up" else values[: shape[0]])
@@ -96,15 +112,16 @@ class ExpertCheckpoint(NamedTuple):
         )[0]
         return values
 
-    def _of_gpt_oss(self, stack: str, expert: int, shape: tuple[int, ...]) -> Array:
+    def _of_gpt_oss(self, stack: str, expert: int, shape: tuple[int, ...], rows: slice) -> Tensor:
         if len(shape) == 1:
-            return self._slab(f"{stack}_bias", expert, shape)
-        if self.has(stack):
-            return self._slab(stack, expert, shape[::-1]).T
-        # A byte holds two neighbouring codes, the first in its low half. A scale is a power of two.
+            return FloatTensor(self._slab(f"{stack}_bias", expert, shape)[rows])
+        if not self._is_fp4:
+            return FloatTensor(self._slab(stack, expert, shape[::-1]).T[rows])
         height, groups = shape[0], shape[1] // 32
         pairs = self._slab(f"{stack}_blocks", expert, (height, groups, 16))
-        exponents = self._slab(f"{stack}_scales", expert, (height, groups)).astype(np.int32) - 127
-        codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(height, groups, 32)
-        values: Array = np.ldexp(_FP4[codes], exponents[..., None]).reshape(shape)
-        return values
+        exponents = self._slab(f"{stack}_scales", expert, (height, groups))
+        return _Fp4Tensor(pairs[rows], exponents[rows])
+
+    @property
+    def _is_fp4(self) -> bool:
+        return bool((self.config.get("quantization_config") or {}).get("quant_method") == "mxfp4")

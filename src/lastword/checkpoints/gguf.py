@@ -22,8 +22,10 @@ import gguf
 import numpy as np
 
 from lastword.checkpoints import gguf_config, gguf_tokenizer, hub
-from lastword.checkpoints.checkpoint import Array, Groups, check_shape, identity_of
+from lastword.checkpoints.checkpoint import Array, check_shape, identity_of
+from lastword.checkpoints.codings import Coding, Groups
 from lastword.checkpoints.derived import derived
+from lastword.checkpoints.gguf_blocks import BLOCK_TYPES
 from lastword.checkpoints.gguf_header import Header, read_header
 from lastword.checkpoints.gguf_names import part_names
 from lastword.core.errors import ModelError
@@ -32,8 +34,6 @@ VERSION = 4
 """Raise this when the summary changes."""
 
 _Type = gguf.GGMLQuantizationType
-_BITS = {_Type.Q8_0: 8, _Type.Q4_0: 4, _Type.Q4_K: 4}
-"""The types that the kernels can take with no second rounding."""
 
 
 class _GgufTensor:
@@ -50,34 +50,12 @@ class _GgufTensor:
 
     def groups(self, rows: Array) -> Groups:
         blocks = self._data[self._order[rows]].reshape(-1, _block_bytes(self._type))
-        codes, scales, minimums = _unpack(blocks, self._type)
-        count = len(rows)
-        return Groups(
-            codes.reshape(count, -1, 32), scales.reshape(count, -1), minimums.reshape(count, -1)
-        )
+        return BLOCK_TYPES[self._type].groups(blocks, len(rows))
 
 
 def _block_bytes(ggml_type: _Type) -> int:
     _, size = gguf.GGML_QUANT_SIZES[ggml_type]
     return size
-
-
-def _unpack(blocks: Array, ggml_type: _Type) -> tuple[Array, Array, Array]:
-    """The codes, scales and minimums of blocks, each of which starts with a float16 scale."""
-    scales = blocks[:, :2].view(np.float16).astype(np.float32)
-    if ggml_type is _Type.Q8_0:
-        # 32 signed bytes follow.
-        return blocks[:, 2:].view(np.int8), scales, 0 * scales
-    if ggml_type is _Type.Q4_0:
-        # 16 bytes follow, whose low halves are the first 16 codes. A code of 8 stands for zero.
-        return np.hstack([blocks[:, 2:] & 15, blocks[:, 2:] >> 4]), scales, 8 * scales
-    # A Q4_K block has 8 groups. A float16 minimum follows, then 6-bit multipliers of the scale and
-    # the minimum for each group, and then 32 bytes for each pair of groups.
-    minimums = blocks[:, 2:4].view(np.float16).astype(np.float32)
-    scale_multipliers, minimum_multipliers = gguf.quants.Q4_K.get_scale_min(blocks[:, 4:16])
-    pairs = blocks[:, 16:].reshape(-1, 4, 32)
-    codes = np.stack([pairs & 15, pairs >> 4], axis=2)
-    return codes, scales * scale_multipliers, minimums * minimum_multipliers
 
 
 class GgufCheckpoint:
@@ -115,11 +93,9 @@ class GgufCheckpoint:
     def has(self, name: str) -> bool:
         return name in self._summary["tensors"]
 
-    def bits(self, name: str) -> int | None:
-        return _BITS.get(self._location(name)["type"])
-
-    def dtype(self, name: str) -> np.dtype[Any]:
-        return np.dtype(np.float32 if self._location(name)["type"] == _Type.F32 else np.float16)
+    def coding(self, name: str) -> Coding | None:
+        block_type = BLOCK_TYPES.get(self._location(name)["type"])
+        return block_type.coding if block_type else None
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> _GgufTensor:
         location = self._location(name)

@@ -69,10 +69,10 @@ class FolderCheckpoint:
     def has(self, name: str) -> bool:
         return name in self._locations
 
-    def bits(self, name: str) -> None:
+    def coding(self, name: str) -> None:
         return None
 
-    def dtype(self, name: str) -> np.dtype[Any]:
+    def _dtype(self, name: str) -> np.dtype[Any]:
         if name not in self._locations:
             raise ModelError(f"{self.source} has no tensor {name}")
         path, key = self._locations[name]
@@ -85,7 +85,7 @@ class FolderCheckpoint:
         return np.dtype(_DTYPES[stored])
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        self.dtype(name)  # This refuses a tensor that is missing, or of an unsupported type.
+        self._dtype(name)  # This refuses a tensor that is missing, or of an unsupported type.
         path, key = self._locations[name]
         with safe_open(path, "numpy") as file:
             stored = file.get_slice(key)

@@ -8,16 +8,20 @@ from array import array
 import numpy as np
 
 from lastword.checkpoints import open_checkpoint
+from lastword.runners.cpu import instructions
 from lastword.runners.cpu.startup import prepare
 from lastword.runners.interface import Segment
 from lastword.settings import EngineSettings
 from tests.support import tiny
 
 
-def rounded(x, limit=127, *, half_scales=False):
+def rounded(x, limit=127, *, half_scales=False, pairs=False):
     """Integers in groups of 32, and back."""
     groups = x.reshape(*x.shape[:-1], -1, 32)
     scales = np.abs(groups).max(-1, keepdims=True).clip(1e-30) / limit
+    if pairs:
+        sums = np.abs(groups[..., ::2] + groups[..., 1::2]).max(-1, keepdims=True)
+        scales = np.maximum(scales, sums / 127.9)
     if half_scales:
         near = scales.astype(np.float16)
         scales = np.where(near < scales, np.nextafter(near, np.float16("inf")), near)
@@ -43,14 +47,15 @@ def test_the_forward_pass_is_the_arithmetic_that_it_claims(tmp_path, monkeypatch
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * w[name]
 
     def project(x, name):
-        return rounded(x) @ rounded(w[name], half_scales=True).T
+        rows = rounded(x, pairs=instructions.choose().name == "avx2")
+        return rows @ rounded(w[name], half_scales=True).T
 
     def rotate(x):
         turned = np.arange(256)[:, None] / 1e4 ** (np.arange(16) / 16)
         turned = (x[..., :16] + 1j * x[..., 16:]) * np.exp(1j * turned)
         return np.concatenate([turned.real, turned.imag], -1)
 
-    x = w["embed_tokens"][tokens]
+    x = rounded(w["embed_tokens"], half_scales=True)[tokens]
     q, k, v = (
         project(normalize(x, "input_layernorm"), f"{name}_proj").reshape(256, -1, 32).swapaxes(0, 1)
         for name in "qkv"
@@ -80,13 +85,13 @@ def test_each_instruction_set_compiles_to_its_instructions_and_needs_no_runtime(
     script = """
 from lastword.runners.cpu.kernels.build import INSTRUCTION_SETS, LIBRARIES, optimized
 for isa in INSTRUCTION_SETS[:-1]:
-    module, machine = optimized(isa, f"{isa.machine}-unknown-linux-gnu")
+    module, machine = optimized(isa._replace(rows=1), f"{isa.machine}-unknown-linux-gnu")
     words = set(machine.emit_assembly(module).replace("%", " ").replace("mm", "mm ").split())
-    print(*sorted(words & {"vpdpbusd", "vpdpwssd", "vpmaddubsw", "sdot", "zmm"}))
+    print(*sorted(words & {"vpdpbusd", "vpdpwssd", "vpmaddubsw", "sdot", "smlal", "tbl", "zmm"}))
     outside = {f.name for f in module.functions if f.is_declaration and "llvm." not in f.name}
     assert outside <= {"sched_yield", "sqrt"}, outside
 for library in LIBRARIES:
-    module, _ = optimized(INSTRUCTION_SETS[-1], "x86_64-unknown-linux-gnu", library)
+    module, _ = optimized(INSTRUCTION_SETS[-1]._replace(rows=1), "x86_64-unknown-linux-gnu", library)
     assert not [f.name for f in module.functions if f.is_declaration and "numba" in f.name]
 """
     environment = os.environ | {"NUMBA_OPT": "0"}
@@ -95,5 +100,6 @@ for library in LIBRARIES:
         "vpdpbusd vpdpwssd zmm",
         "vpdpbusd vpdpwssd",
         "vpmaddubsw",
-        "sdot",
+        "sdot smlal tbl",
+        "sdot smlal tbl",
     ]

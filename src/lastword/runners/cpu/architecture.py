@@ -22,7 +22,7 @@ from lastword.runners.cpu.layout import padded
 from lastword.runners.cpu.operations import Normalize, SoftCap
 from lastword.runners.cpu.packing import Source, padded_range
 from lastword.runners.cpu.pointers import FloatPointer
-from lastword.runners.cpu.program import Output, Program, Stream
+from lastword.runners.cpu.program import Program, Stream
 
 _MIXERS: Mapping[str, Callable[[Config], Mixer]] = {
     FULL: Attention.read,
@@ -78,7 +78,10 @@ class Architecture:
         )
         logits = p.buffer("logits", FloatPointer, padded(size))
         head = Source(f"{self.head}.weight", size, padded_range(size), sensitive=True)
-        p.project(normed, [head], Output(logits, add=False))
+        tied = p.lookups.get(head.name)
+        p.multiply(
+            normed, tied.table if tied else p.matrix([head], p.columns), logits, padded(size)
+        )
         if self.logit_cap:
             p.run(SoftCap(logits, padded(size), self.logit_cap))
         return p

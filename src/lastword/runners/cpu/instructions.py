@@ -1,5 +1,6 @@
 """The instruction sets that tiles are generated for, fastest first."""
 
+import ctypes
 import platform
 from enum import Enum, auto
 from typing import NamedTuple
@@ -15,6 +16,7 @@ class Dot(Enum):
     VNNI = auto()
     MULTIPLY_ADD = auto()
     NEON = auto()
+    NEON_MATRIX = auto()
     PLAIN = auto()
 
 
@@ -25,31 +27,52 @@ class InstructionSet(NamedTuple):
     dot: Dot
     lanes: int
     """32-bit lanes in a register."""
-    sums: int
-    """16-lane integer sums that a tile can keep in registers."""
+    registers: int
+    """How many a tile may fill with integer sums and the weights that they are waiting for."""
     rows: int
     """Rows in the tallest tile."""
 
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+_I8MM = ("dotprod", "i8mm")
 
 INSTRUCTION_SETS = (
-    InstructionSet("avx512-vnni", "x86_64", _AVX512, Dot.VNNI, lanes=16, sums=12, rows=6),
-    InstructionSet("avx-vnni", "x86_64", (*_AVX2, "avxvnni"), Dot.VNNI, lanes=8, sums=6, rows=6),
-    InstructionSet("avx2", "x86_64", _AVX2, Dot.MULTIPLY_ADD, lanes=8, sums=4, rows=4),
-    InstructionSet("neon-dot", "aarch64", ("dotprod",), Dot.NEON, lanes=4, sums=4, rows=4),
-    InstructionSet("plain", None, (), Dot.PLAIN, lanes=4, sums=2, rows=2),
+    InstructionSet("avx512-vnni", "x86_64", _AVX512, Dot.VNNI, lanes=16, registers=14, rows=6),
+    InstructionSet(
+        "avx-vnni", "x86_64", (*_AVX2, "avxvnni"), Dot.VNNI, lanes=8, registers=14, rows=6
+    ),
+    InstructionSet("avx2", "x86_64", _AVX2, Dot.MULTIPLY_ADD, lanes=8, registers=14, rows=6),
+    InstructionSet("neon-i8mm", "aarch64", _I8MM, Dot.NEON_MATRIX, lanes=4, registers=20, rows=8),
+    InstructionSet("neon-dot", "aarch64", ("dotprod",), Dot.NEON, lanes=4, registers=20, rows=8),
+    InstructionSet("plain", None, (), Dot.PLAIN, lanes=4, registers=6, rows=2),
 )
+
+
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+_LINUX_ARM_FLAGS = {"dotprod": (_AT_HWCAP, 1 << 20), "i8mm": (_AT_HWCAP2, 1 << 13)}
+"""Where the kernel's auxiliary vector has `asimddp` and `i8mm`."""
+
+
+def _features(machine: str) -> set[str]:
+    """LLVM knows an x86 processor's, but misses these on Arm, where the system must be asked."""
+    if (machine, platform.system()) == ("aarch64", "Linux"):
+        getauxval = ctypes.CDLL(None).getauxval
+        getauxval.argtypes, getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
+        return {name for name, (word, bit) in _LINUX_ARM_FLAGS.items() if getauxval(word) & bit}
+    if (machine, platform.system()) == ("aarch64", "Darwin"):
+        # Every Apple processor has dot products. A name that the system lacks leaves the zero.
+        has_i8mm, size = ctypes.c_int(0), ctypes.c_size_t(4)
+        answer = (ctypes.byref(has_i8mm), ctypes.byref(size), None, ctypes.c_size_t(0))
+        ctypes.CDLL(None).sysctlbyname(b"hw.optional.arm.FEAT_I8MM", *answer)
+        return set(_I8MM) if has_i8mm.value else {"dotprod"}
+    return {name for name, is_on in llvm.get_host_cpu_features().items() if is_on}
 
 
 def available() -> list[InstructionSet]:
     """The sets that this processor can run, fastest first."""
     machine = llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64")
-    if (platform.system(), machine) == ("Darwin", "aarch64"):
-        features = {"dotprod"}  # LLVM lists no features there; every Apple processor has it.
-    else:
-        features = {name for name, on in llvm.get_host_cpu_features().items() if on}
+    features = _features(machine)
     return [
         isa
         for isa in INSTRUCTION_SETS

@@ -3,8 +3,11 @@
 Every product multiplies *rows* of activations, one for each token, by a *panel*: 32 of a matrix's
 outputs, which are called its columns. It takes 32 inputs (a *group*) at a time.
 
-    row group     32 integers, a float32 scale, an int32 offset, their negated float32 sum
-    panel group   for each 4 bytes of a row group, those inputs of all 32 columns; then 32 scales
+    row group     32 integers, a float32 scale, and sums of the integers
+    panel group   a column's first *word* of 4 bytes, for all 32 columns; its second; ...; scales
+
+A processor multiplies a *quad*, 4 bytes of a row group, by one word of each column at once. Weights
+of fewer than 8 bits fill fewer words, and are widened in registers.
 
 Rows are 8-bit, except for queries: they and the keys need 16 bits for their outliers. Attention
 uses the same products. A block of keys is a panel whose columns are positions, and a block of values
@@ -12,6 +15,8 @@ is one panel group for each 32 dimensions.
 """
 
 from typing import NamedTuple
+
+from lastword.checkpoints.codings import CODINGS, INT8, Coding
 
 LANES = 16
 """Floats in a kernel's vector."""
@@ -48,10 +53,12 @@ class Encoding(NamedTuple):
     """The size of a panel's integers."""
     scale_bytes: int
     """What follows the integers in a panel group, for each column."""
+    coding: Coding | None = None
+    """What a matrix's integers stand for. Those of the KV cache are plain signed numbers."""
 
     @property
     def row_group(self) -> int:
-        return GROUP * self.item_bytes + 12
+        return GROUP * self.item_bytes + 16
 
     @property
     def panel_items(self) -> int:
@@ -62,19 +69,56 @@ class Encoding(NamedTuple):
         return self.panel_items + COLUMNS * self.scale_bytes
 
 
-WEIGHTS = Encoding("weights", 1, 8, 2)
-"""Stored plus 128, since x86 multiplies unsigned by signed bytes. A row's offset undoes that."""
-NIBBLES = Encoding("nibbles", 1, 4, 4)
-"""A byte holds the weight of input i in its low half, and that of input i + 4 in its high half.
-Float16 minimums follow the float16 scales. Each is multiplied by the row group's negated sum."""
+def encoding_of(coding: Coding) -> Encoding:
+    """A matrix's codes are followed by float16 scales for each part of a group, then minimums."""
+    return Encoding(coding.name, 1, coding.bits, 2 * (coding.scales + coding.has_minimums), coding)
+
+
+MATRICES = tuple(encoding_of(coding) for coding in CODINGS)
+"""An operation names its matrix's encoding by its index here."""
+WEIGHTS = encoding_of(INT8)
 KEYS = Encoding("keys", 2, 16, 4)
 VALUES = Encoding("values", 1, 8, 0)
 """Signed, since their rows, the attention weights, are never negative. A position's scale is folded
 into its weight, so columns have none. Their groups lie in different blocks, so a tile is given a
 list of addresses in place of a panel."""
-MATRICES = {8: WEIGHTS, 4: NIBBLES}
+
+ROW_SCALE, ROW_OFFSET, ROW_SUM, ROW_HALF_OFFSET = range(4)
+"""The words that follow a row group's integers. A 16-bit row has only the first.
+
+The offset is -`OFFSET_BIAS` times the integers' sum: x86 multiplies unsigned by signed bytes, so it
+takes a weight's level plus a bias, and the offset undoes that. The half offset is that of the first
+16. The sum is a float32, scaled and negated, and is what a weight's minimum is multiplied by.
+"""
+OFFSET_BIAS = 128
+
+
+class BitField(NamedTuple):
+    """Some bits of each of the four bytes of one of a column's words."""
+
+    word: int
+    shift: int
+    width: int
+    position: int
+    """Where they go in the code."""
+
+
+def _fields(*quads: str) -> tuple[tuple[BitField, ...], ...]:
+    return tuple(tuple(BitField(*map(int, field)) for field in quad.split()) for quad in quads)
+
+
+CODE_FIELDS = {
+    8: _fields("0080", "1080", "2080", "3080", "4080", "5080", "6080", "7080"),
+    6: _fields("0060", "1060", "2060", "0620 1622 2624", "3060", "4060", "5060", "3620 4622 5624"),
+    5: _fields("0050", "1050", "0530 1523", "2050", "3050", "1710 2531 3514", "4050", "3620 4532"),
+    4: _fields("0040", "0440", "1040", "1440", "2040", "2440", "3040", "3440"),
+}
+"""Where each quad's codes lie, by their size in bits. The digits are a field's word, shift, width
+and position. Most quads need only a mask, and the rest fill the bits that those leave."""
 
 BYTE_LIMIT = 127
+PAIR_LIMIT = 128
+"""With AVX2, the largest magnitude of the sum of a row's integers 2i and 2i + 1."""
 SHORT_LIMIT = 8191
 """The largest magnitude for which 32 products fit in an int32."""
 

@@ -17,6 +17,7 @@ import llvmlite.binding as llvm
 from lastword.checkpoints.derived import derived
 from lastword.core.errors import ModelError
 from lastword.runners.cpu.instructions import InstructionSet
+from lastword.runners.cpu.layout import MATRICES
 from lastword.runners.cpu.operations import CORE, LIBRARIES, LIBRARY_OF
 
 
@@ -50,13 +51,16 @@ class Kernels:
         assert address
         return address
 
+    def function(self, name: str, prototype: Any) -> Any:
+        return prototype(self._linker.get_function_address(name))
+
     def _entry(self, name: str, prototype: Any) -> Any:
-        return prototype(self._linker.get_function_address(f"lastword_{name}"))
+        return self.function(f"lastword_{name}", prototype)
 
     def _load(self, library: str) -> None:
         with self._lock:
             if library not in self._loaded:
-                code = _object_file(self._isa, library).read_bytes()
+                code = object_file(self._isa, library, llvm.get_process_triple()).read_bytes()
                 self._linker.add_object_file(llvm.ObjectFileRef.from_data(code))
                 self._linker.finalize_object()
                 self._loaded.add(library)
@@ -78,25 +82,26 @@ def kernels_for(isa: InstructionSet) -> Kernels:
     return Kernels(isa)
 
 
-def _object_file(isa: InstructionSet, library: str) -> Path:
+def object_file(isa: InstructionSet, library: str, triple: str) -> Path:
+    """A library's machine code, which may be for another kind of machine than this."""
     here = Path(__file__).parent
     others = {
         m for name, modules in LIBRARIES.items() if name not in (CORE, library) for m in modules
     }
     sources = [here / name for name in ("layout.py", "pointers.py", "operations.py")]
-    sources += [path for path in sorted(here.glob("kernels/*.py")) if path.stem not in others]
-    inputs = (isa, llvm.get_process_triple(), version("numba"), [s.read_bytes() for s in sources])
-    build = functools.partial(_compile, isa, library)
+    sources += [path for path in sorted(here.glob("kernels/**/*.py")) if path.stem not in others]
+    inputs = (isa, triple, MATRICES, version("numba"), [s.read_bytes() for s in sources])
+    build = functools.partial(_compile, [isa.name, library, triple])
     return derived(f"kernels-{isa.name}-{library}", inputs, build)
 
 
-def _compile(isa: InstructionSet, library: str, path: Path) -> None:
+def _compile(arguments: list[str], path: Path) -> None:
     # Numba's own optimiser is off because the linked module is optimised once, as a whole.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("NUMBA_")}
     environment |= {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    command = [sys.executable, "-P", "-m", "lastword.runners.cpu.kernels.build", isa.name, library]
+    command = [sys.executable, "-P", "-m", "lastword.runners.cpu.kernels.build", *arguments]
     outcome = subprocess.run(command, env=environment, capture_output=True, check=False)
     if outcome.returncode:
         reason = outcome.stderr.decode(errors="replace")[-2000:]
-        raise ModelError(f"compiling the {isa.name} kernels failed:\n{reason}")
+        raise ModelError(f"compiling the {arguments[0]} kernels failed:\n{reason}")
     path.write_bytes(outcome.stdout)

@@ -25,7 +25,9 @@ class Matrix(NamedTuple):
     """Packed weights. Those of several experts lie end to end, each with `outputs` columns."""
 
     panels: BytePointer
-    bits: int
+    encoding: int
+    """An index into `layout.MATRICES`."""
+    panel_bytes: int
     groups: int
     outputs: int
     biases: FloatPointer = NO_FLOATS

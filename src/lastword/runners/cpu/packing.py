@@ -23,9 +23,10 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from lastword.checkpoints.checkpoint import Array, Checkpoint, Groups, QuantizedTensor, Tensor
+from lastword.checkpoints.checkpoint import Array, Checkpoint, QuantizedTensor, Tensor
+from lastword.checkpoints.codings import INT8, UINT4, Coding, Groups
 from lastword.runners.cpu import quantization
-from lastword.runners.cpu.layout import COLUMNS, GROUP, MATRICES, padded
+from lastword.runners.cpu.layout import COLUMNS, GROUP, encoding_of, padded
 
 PADDING = -1
 _CHUNK_ROWS = 8 * COLUMNS
@@ -33,13 +34,13 @@ _CHUNK_ROWS = 8 * COLUMNS
 
 
 class PackedTensor(NamedTuple):
-    """A tensor of the packed file. `bits` and `outputs` are zero unless it is a quantised matrix."""
+    """A tensor of the packed file. `coding` and `outputs` are for a quantised matrix."""
 
     name: str
     nbytes: int
     chunks: Callable[[], Iterator[Array]]
     """Reads the checkpoint, and yields arrays whose bytes, end to end, are the tensor."""
-    bits: int = 0
+    coding: Coding = INT8
     outputs: int = 0
 
 
@@ -86,24 +87,11 @@ class Packer:
 
     def __init__(self, checkpoint: Checkpoint, bits: int) -> None:
         self._checkpoint = checkpoint
-        self._bits = bits
+        self._coding = {8: INT8, 4: UINT4}[bits]
 
-    def bits_for(self, source: Source) -> int:
-        """A tensor that is already quantised keeps its bits, so that it is not rounded twice."""
-        if stored_bits := self._checkpoint.bits(source.name):
-            return stored_bits
-        return 8 if source.sensitive else self._bits
-
-    def table(self, name: str, source: str, height: int, width: int) -> PackedTensor:
-        """A table of floats, unpadded and in the checkpoint's type, for looking up rows."""
-        dtype = self._checkpoint.dtype(source)
-
-        def chunks() -> Iterator[Array]:
-            tensor = self._checkpoint.tensor(source, (height, width))
-            for start in range(0, height, _CHUNK_ROWS):
-                yield tensor.values(slice(start, start + _CHUNK_ROWS)).astype(dtype)
-
-        return PackedTensor(name, height * width * dtype.itemsize, chunks)
+    def coding_for(self, source: Source) -> Coding:
+        """A tensor that is already quantised keeps its coding, so that it is not rounded twice."""
+        return self._checkpoint.coding(source.name) or (INT8 if source.sensitive else self._coding)
 
     def vector(
         self, name: str, sources: Sequence[Source], offset: float = 0, scale: float = 1
@@ -123,12 +111,16 @@ class Packer:
         self, name: str, sources: Sequence[Source], columns: Array, scale: float = 1
     ) -> PackedTensor:
         """The sources times `scale`, as panels. `columns` is the index map of their inputs."""
-        bits = max(self.bits_for(source) for source in sources)
+        coding, *others = {self.coding_for(source) for source in sources}
+        # Column maps never reorder, so one without padding leaves the checkpoint's groups whole.
+        is_regrouped = PADDING in columns and any(self._checkpoint.coding(s.name) for s in sources)
+        if others or is_regrouped:
+            coding = INT8
         outputs = len(sources[0].rows)
         panels, groups = outputs // COLUMNS, len(columns) // GROUP
-        nbytes = panels * groups * MATRICES[bits].panel_group
-        matrix = _Matrix(self._checkpoint, sources, columns, scale, bits)
-        return PackedTensor(name, nbytes, matrix.chunks, bits, outputs)
+        nbytes = panels * groups * encoding_of(coding).panel_group
+        matrix = _Matrix(self._checkpoint, sources, columns, scale, coding)
+        return PackedTensor(name, nbytes, matrix.chunks, coding, outputs)
 
 
 class _Matrix(NamedTuple):
@@ -136,7 +128,7 @@ class _Matrix(NamedTuple):
     sources: Sequence[Source]
     columns: Array
     scale: float
-    bits: int
+    coding: Coding
 
     @property
     def width(self) -> int:
@@ -150,15 +142,15 @@ class _Matrix(NamedTuple):
         outputs = len(self.sources[0].rows)
         for start in range(0, outputs, _CHUNK_ROWS):
             end = min(start + _CHUNK_ROWS, outputs)
-            yield quantization.panels(self._merged(tensors, start, end), self.bits)
+            yield quantization.panels(self._merged(tensors, start, end), self.coding)
 
     def _merged(self, tensors: dict[str, Tensor], start: int, end: int) -> Groups:
         """Packed rows `start` to `end`, each from the source that supplies it."""
         shape = (end - start, len(self.columns) // GROUP)
         merged = Groups(
-            codes=np.zeros((*shape, GROUP), np.int16),
-            scales=np.zeros(shape, np.float32),
-            minimums=np.zeros(shape, np.float32),
+            codes=np.zeros((*shape, GROUP), np.uint8),
+            scales=np.zeros((*shape, self.coding.scales), np.float32),
+            minimums=np.zeros((*shape, 1), np.float32),
         )
         for source in self.sources:
             rows = source.rows[start:end]
@@ -171,12 +163,11 @@ class _Matrix(NamedTuple):
         return merged
 
     def _quantized(self, name: str, tensor: Tensor, rows: Array) -> Groups:
-        # Column maps never reorder, so one without padding leaves the checkpoint's groups whole.
         unpadded = self.width == len(self.columns)
-        if unpadded and self.checkpoint.bits(name) == self.bits:
+        if unpadded and self.checkpoint.coding(name) == self.coding:
             codes, scales, minimums = cast(QuantizedTensor, tensor).groups(rows)
             return Groups(codes, scales * self.scale, minimums * self.scale)
         values = tensor.values(rows).astype(np.float32) * np.float32(self.scale)
         if not unpadded:
             values = gather(values, self.columns)
-        return quantization.quantize(values, self.bits)
+        return quantization.quantize(values, self.coding)

@@ -90,9 +90,7 @@ class Scheduled(NamedTuple):
 class Lookup(NamedTuple):
     """Before a step, each token's row of a table is put in `target`, times `scale`."""
 
-    name: str
-    height: int
-    columns: Array
+    table: Matrix
     scale: float
     target: Region
 
@@ -116,7 +114,8 @@ class Program:
         self.blocks = Region()
         self.operations: list[Scheduled] = []
         self.tensors: list[tuple[Region, PackedTensor]] = []
-        self.lookups: list[Lookup] = []
+        self.lookups: dict[str, Lookup] = {}
+        """By the name of the table in the checkpoint."""
         self.buffers: dict[str, Region] = {}
         self.scratch_bytes = layout.EXPAND_SCRATCH
         self.wanted_only = False
@@ -134,9 +133,11 @@ class Program:
     def rows(self, name: str, columns: Array) -> Rows:
         return Rows(self.buffer(name, ByteGroups, len(columns) // GROUP), columns)
 
-    def look_up(self, buffer: str, table: str, height: int, columns: Array, scale: float) -> None:
+    def look_up(self, buffer: str, name: str, height: int, columns: Array, scale: float) -> None:
+        """The table is packed as a matrix, so that a tied head can be the same memory."""
+        table = self.matrix([Source(name, height, padded_range(height), sensitive=True)], columns)
         self.buffer(buffer, FloatPointer, len(columns))
-        self.lookups.append(Lookup(table, height, columns, scale, self.buffers[buffer]))
+        self.lookups[name] = Lookup(table, scale, self.buffers[buffer])
 
     def read(self, name: str, *shape: int) -> Array:
         """A checkpoint's tensor in float32. Call it only while packing, as from `floats`."""
@@ -193,7 +194,13 @@ class Program:
 
         first = packed(0)
         panels = self._store(first._replace(nbytes=first.nbytes * experts, chunks=chunks))
-        matrix = Matrix(BytePointer(panels), first.bits, len(columns) // GROUP, first.outputs)
+        matrix = Matrix(
+            BytePointer(panels),
+            encoding=layout.MATRICES.index(layout.encoding_of(first.coding)),
+            panel_bytes=first.nbytes // (first.outputs // COLUMNS),
+            groups=len(columns) // GROUP,
+            outputs=first.outputs,
+        )
         if biased:
             return matrix._replace(biases=self.floats(first.name, experts * first.outputs, biases))
         return matrix
@@ -220,14 +227,19 @@ class Program:
     ) -> None:
         """Put the products with several sources side by side. Each matrix has one precision."""
         target, width = output.target, sum(len(source.rows) for source in sources)
-        for _, alike in groupby(sources, self.packer.bits_for):
+        for _, alike in groupby(sources, self.packer.coding_for):
             matrix = self.matrix(
                 concatenated(list(alike)), rows.columns, output.scale, biased=biased
             )
-            panels = matrix.outputs // COLUMNS
-            tasks = Tasks(panels, panels, weights=matrix.panels)
-            self.run(Project(rows.groups, matrix, target, width, output.add), tasks)
+            self.multiply(rows, matrix, target, width, add=output.add)
             target += matrix.outputs
+
+    def multiply(
+        self, rows: Rows, matrix: Matrix, target: FloatPointer, width: int, *, add: bool = False
+    ) -> None:
+        panels = matrix.outputs // COLUMNS
+        tasks = Tasks(panels, panels, weights=matrix.panels)
+        self.run(Project(rows.groups, matrix, target, width, add), tasks)
 
     def project_in(
         self, rows: Rows, sources: Sequence[Source], *, biased: bool = False

@@ -1,18 +1,21 @@
-"""Floats to groups of integers, and groups to the kernels' panels."""
+"""Floats to groups of integers, and groups to the kernels' panels and back."""
+
+import functools
 
 import numpy as np
 
-from lastword.checkpoints.checkpoint import Array, Groups
-from lastword.runners.cpu.layout import BYTE_LIMIT, COLUMNS, GROUP
+from lastword.checkpoints.checkpoint import Array
+from lastword.checkpoints.codings import INT8, UINT4, Coding, Groups
+from lastword.runners.cpu.layout import BYTE_LIMIT, CODE_FIELDS, COLUMNS, GROUP, encoding_of
 
 _REFITS = 2
 _TINY = np.float32(1e-30)
+_EACH_BYTE = 0x01010101
 
 
-def quantize(rows: Array, bits: int) -> Groups:
-    """`rows` is float32, with a width that is a whole number of groups."""
-    values = rows.reshape(len(rows), -1, GROUP)
-    return _bytes(values) if bits == 8 else _nibbles(values)
+def quantize(rows: Array, coding: Coding) -> Groups:
+    """`rows` is float32 in whole groups, and the coding is INT8 or UINT4."""
+    return {INT8: _bytes, UINT4: _nibbles}[coding](rows.reshape(len(rows), -1, GROUP))
 
 
 def _bytes(values: Array) -> Groups:
@@ -21,8 +24,8 @@ def _bytes(values: Array) -> Groups:
     # Rounding a scale down would clip the group's largest weight.
     rounded_up = np.nextafter(scales, np.float16("inf"))
     scales = np.where(scales < exact, rounded_up, scales).astype(np.float32)
-    codes = np.rint(values / np.maximum(scales, _TINY)[..., None])
-    return Groups(codes, scales, 0 * scales)
+    levels = np.rint(values / np.maximum(scales, _TINY)[..., None])
+    return Groups((levels + 128).astype(np.uint8), scales[..., None], 0 * scales[..., None])
 
 
 def _nibbles(values: Array) -> Groups:
@@ -42,25 +45,68 @@ def _nibbles(values: Array) -> Groups:
         scales = np.where(variance > 0, covariance / np.maximum(variance, _TINY), 0)
         minimums = scales * mean_code - mean
     scales, minimums = (each.astype(np.float16).astype(np.float32) for each in (scales, minimums))
-    return Groups(codes_for(scales, minimums), scales, minimums)
+    codes = codes_for(scales, minimums).astype(np.uint8)
+    return Groups(codes, scales[..., None], minimums[..., None])
 
 
-def panels(groups: Groups, bits: int) -> Array:
-    """The bytes of a whole number of panels. `codes` is int16."""
+def panels(groups: Groups, coding: Coding) -> Array:
+    """The bytes of a whole number of panels."""
 
     def by_panel(array: Array) -> Array:
         """(rows, groups, n) to (panels, groups, the bytes of n by 32 columns)."""
         turned = array.reshape(-1, COLUMNS, *array.shape[1:]).transpose(0, 2, 3, 1)
         return np.ascontiguousarray(turned).view(np.uint8).reshape(*turned.shape[:2], -1)
 
-    stored: Array
-    if bits == 8:
-        stored, numbers = (groups.codes + 128).astype(np.uint8), [groups.scales]
-    else:
-        quads = groups.codes.astype(np.uint8).reshape(*groups.scales.shape, 4, 2, 4)
-        pairs = quads[..., 0, :] | quads[..., 1, :] << 4
-        stored = pairs.reshape(*groups.scales.shape, GROUP // 2)
-        numbers = [groups.scales, groups.minimums]
-    halves = np.stack(numbers, axis=-1).astype(np.float16)
-    # Viewed as uint32, each four bytes of a column stay together, as the dot products need.
-    return np.concatenate([by_panel(stored.view(np.uint32)), by_panel(halves)], axis=-1)
+    # Viewed as uint32, a quad's four codes move together.
+    words = quads = groups.codes.view(np.uint32)
+    if coding.bits < 8:
+        words = np.zeros((*quads.shape[:2], coding.bits), np.uint32)
+        for quad, fields in enumerate(CODE_FIELDS[coding.bits]):
+            for word, shift, width, position in fields:
+                words[..., word] |= (quads[..., quad] >> position & _mask(width)) << shift
+    numbers = [groups.scales, groups.minimums] if coding.has_minimums else [groups.scales]
+    halves = np.concatenate(numbers, axis=-1).astype(np.float16)
+    return np.concatenate([by_panel(words), by_panel(halves)], axis=-1)
+
+
+def _mask(width: int) -> int:
+    return ((1 << width) - 1) * _EACH_BYTE
+
+
+class Table:
+    """Panels as a table of rows, so that a matrix can also serve as an embedding."""
+
+    def __init__(self, memory: Array, coding: Coding, groups: int) -> None:
+        encoding = encoding_of(coding)
+        by_group = memory.reshape(-1, groups, encoding.panel_group)
+        shape = (len(by_group), groups, -1, COLUMNS)
+        self._words = by_group[..., : encoding.panel_items].view(np.uint32).reshape(shape)
+        self._numbers = by_group[..., encoding.panel_items :].view(np.float16).reshape(shape)
+        self._coding = coding
+        self._levels = np.array(coding.levels, np.float32)
+
+    def rows(self, indices: Array) -> Array:
+        """In float32."""
+        coding, (panel, column) = self._coding, np.divmod(indices, COLUMNS)
+        words = self._words[panel, :, :, column]
+        numbers = self._numbers[panel, :, :, column].astype(np.float32)[..., None]
+        # The fields of one quad do not overlap, so adding them up joins them.
+        word, shift, mask, position, firsts = _all_fields(coding.bits)
+        quads = np.add.reduceat(
+            (words[..., word] >> shift & mask) << position, firsts, -1, np.uint32
+        )
+        codes = np.ascontiguousarray(quads).view(np.uint8)
+        levels = self._levels.take(codes).reshape(*codes.shape[:2], coding.scales, -1)
+        values: Array = levels * numbers[:, :, : coding.scales]
+        if coding.has_minimums:
+            values -= numbers[:, :, coding.scales :]
+        return values.reshape(len(indices), -1)
+
+
+@functools.cache
+def _all_fields(bits: int) -> tuple[Array, Array, Array, Array, Array]:
+    """Every field's word, shift, mask and position, and the index of each quad's first field."""
+    fields = [field for quad in CODE_FIELDS[bits] for field in quad]
+    word, shift, width, position = np.array(fields, np.uint32).T
+    masks = np.array([_mask(int(each)) for each in width], np.uint32)
+    return word, shift, masks, position, np.flatnonzero(position == 0)

@@ -13,11 +13,13 @@ from lastword.checkpoints.derived import Label, derived
 from lastword.checkpoints.names import name_of
 from lastword.checkpoints.progress import track
 from lastword.runners import machine
-from lastword.runners.cpu.layout import LINE
-from lastword.runners.cpu.packing import PackedTensor, gather
+from lastword.runners.cpu.layout import LINE, MATRICES
+from lastword.runners.cpu.operations import Matrix
+from lastword.runners.cpu.packing import PackedTensor
 from lastword.runners.cpu.program import Program
+from lastword.runners.cpu.quantization import Table
 
-VERSION = 3
+VERSION = 4
 """Raise this when the packed bytes change."""
 
 _HUGE_PAGE = 2 << 20
@@ -29,40 +31,34 @@ def advise_huge_pages(memory: mmap.mmap) -> None:
 
 
 class Weights:
-    """The packed file holds a program's tensors end to end, with no header, and then its tables."""
+    """The packed file holds a program's tensors end to end, with no header."""
 
     def __init__(self, program: Program, model: object) -> None:
         """Gives each of the program's tensors its memory. The program follows from `model`."""
         checkpoint, bits = program.checkpoint, program.bits
         tensors = [tensor for _, tensor in program.tensors]
-        # Check before describing the tables, whose types are known only once they are downloaded.
         advice = "--precision int4 or a smaller model" if bits == 8 else "a smaller model"
-        self.step_bytes = sum(tensor.nbytes for tensor in tensors)
-        machine.check_room(checkpoint.source, self.step_bytes, machine.memory(), advice)
-        tables = [
-            program.packer.table(each.name, each.name, each.height, int(each.columns.max()) + 1)
-            for each in program.lookups
-        ]
+        needed = sum(tensor.nbytes for tensor in tensors)
+        machine.check_room(checkpoint.source, needed, machine.memory(), advice)
         inputs = (VERSION, model, bits, checkpoint.identity)
         label = Label(tuple(dict.fromkeys(map(name_of, checkpoint.weight_files()))), f"int{bits}")
-        path = derived("weights", inputs, partial(_write, tensors + tables), label)
-        self.memory = rest = _map(path)
+        self.memory = rest = _map(derived("weights", inputs, partial(_write, tensors), label))
         for region, tensor in program.tensors:
             assert tensor.nbytes % LINE == 0
             region.memory, rest = rest[: tensor.nbytes], rest[tensor.nbytes :]
-        self._tables = []
-        for lookup, table in zip(program.lookups, tables, strict=True):
-            values, rest = rest[: table.nbytes], rest[table.nbytes :]
-            rows = values.view(checkpoint.dtype(lookup.name)).reshape(lookup.height, -1)
-            self._tables.append((lookup, rows))
+        self._tables = [(lookup, _table_of(lookup.table)) for lookup in program.lookups.values()]
 
     def look_up(self, tokens: Sequence[int]) -> None:
         """Put the tokens' embeddings where the program reads them."""
         for lookup, table in self._tables:
-            rows, width = table[tokens], len(lookup.columns)
-            target = lookup.target.view(np.float32, len(tokens), width)
-            target[:] = rows if width == rows.shape[1] else gather(rows, lookup.columns)
-            target *= lookup.scale
+            rows = table.rows(np.array(tokens))
+            np.multiply(rows, lookup.scale, out=lookup.target.view(np.float32, *rows.shape))
+
+
+def _table_of(matrix: Matrix) -> Table:
+    coding, region = MATRICES[matrix.encoding].coding, matrix.panels.region
+    assert coding and region
+    return Table(region.memory, coding, matrix.groups)
 
 
 def _map(path: Path) -> Array:

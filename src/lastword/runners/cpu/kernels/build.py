@@ -1,4 +1,4 @@
-"""Compile the kernels to an object file: `python -m ...build INSTRUCTION_SET LIBRARY > FILE`."""
+"""Compile kernels to an object file: `python -m ...build INSTRUCTION_SET LIBRARY TRIPLE > FILE`."""
 
 import sys
 from importlib import import_module
@@ -51,5 +51,5 @@ def optimized(isa: InstructionSet, triple: str, library: str = CORE) -> tuple[An
 
 if __name__ == "__main__":
     chosen = next(row for row in INSTRUCTION_SETS if row.name == sys.argv[1])
-    code, target = optimized(chosen, llvm.get_process_triple(), sys.argv[2])
+    code, target = optimized(chosen, sys.argv[3], sys.argv[2])
     sys.stdout.buffer.write(target.emit_object(code))

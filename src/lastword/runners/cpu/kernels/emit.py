@@ -1,6 +1,7 @@
 """Short names for the LLVM types and idioms that tiles and vectors are built from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -60,3 +61,40 @@ def multiply_add(b: Builder, x: Value, y: Value, z: Value) -> Value:
 
 def prefetch(b: Builder, address: Value) -> None:
     call(b, "llvm.prefetch.p0", VOID, pointer(b, I8, address), I32(0), I32(3), I32(1))
+
+
+def define(module: Any, name: str, arity: int) -> Builder:
+    """Begin a function from int64s to an int64."""
+    function = ir.Function(module, ir.FunctionType(I64, [I64] * arity), name)
+    return ir.IRBuilder(function.append_basic_block())
+
+
+def stack(b: Builder, kind: Type, count: int) -> Value:
+    """A pointer to the first of `count` items in the function's frame."""
+    with b.goto_entry_block():
+        return b.gep(b.alloca(ir.ArrayType(kind, count)), [I64(0), I64(0)])
+
+
+def pinned(b: Builder, value: Value, register: str) -> Value:
+    """The same value, by way of an empty instruction that LLVM can neither see through nor move."""
+    same = ir.FunctionType(value.type, [value.type])
+    return b.asm(same, "", f"={register},0", [value], True)
+
+
+@contextmanager
+def repeat(b: Builder, count: Value) -> Iterator[Value]:
+    """A loop that runs at least once, and yields its index."""
+    before, body, after = b.block, b.append_basic_block(), b.append_basic_block()
+    b.branch(body)
+    b.position_at_end(body)
+    index = b.phi(I64)
+    index.add_incoming(I64(0), before)
+    yield index
+    following = b.add(index, I64(1))
+    index.add_incoming(following, b.block)
+    branch = b.cbranch(b.icmp_signed("<", following, count), body, after)
+    rolled = b.module.add_metadata([ir.MetaDataString(b.module, "llvm.loop.unroll.disable")])
+    loop = b.module.add_metadata([ir.MetaDataString(b.module, body.name + b.function.name)])
+    loop.operands = (loop, rolled)
+    branch.set_metadata("llvm.loop", loop)
+    b.position_at_end(after)

@@ -7,6 +7,7 @@ from lastword.runners.cpu.kernels.vectors import (
     largest,
     magnitude,
     maximum,
+    pair_sums,
     store_bytes,
     store_shorts,
 )
@@ -16,7 +17,12 @@ from lastword.runners.cpu.layout import (
     KEYS,
     LANES,
     LINE,
-    NIBBLES,
+    OFFSET_BIAS,
+    PAIR_LIMIT,
+    ROW_HALF_OFFSET,
+    ROW_OFFSET,
+    ROW_SCALE,
+    ROW_SUM,
     SHORT_LIMIT,
     WEIGHTS,
 )
@@ -25,26 +31,31 @@ from lastword.runners.cpu.pointers import ByteGroups, FloatPointer, ShortGroups
 
 BYTE_GROUP = WEIGHTS.row_group
 SHORT_GROUP = KEYS.row_group
-WEIGHT_GROUP = WEIGHTS.panel_group
-NIBBLE_GROUP = NIBBLES.panel_group
+PAIR_WEIGHT = np.float32(BYTE_LIMIT / (PAIR_LIMIT - 0.1))
+"""Rounding adds at most 1 to a pair's sum, so one just under the limit cannot end up over it."""
 TINY = np.float32(1e-30)
 PREFETCH_DISTANCE = 4096
 
 tile_rows = external("tile_rows", 0)
-tile_weights = external("tile_weights", 10)
-tile_nibbles = external("tile_nibbles", 10)
+tile_limits_pairs = external("tile_limits_pairs", 0)
+tile_matrix = external("tile_matrix", 11)
 
 
 @kernel
 def quantize_bytes(group: ByteGroups, low: Floats, high: Floats) -> None:
     """Write 32 floats as an 8-bit row group."""
-    target = int8s(group)
-    peak = max(largest(maximum(magnitude(low), magnitude(high))), TINY)
-    factor = np.float32(BYTE_LIMIT) / peak
-    summed = store_bytes(target, low * factor, high * factor)
-    floats(target + GROUP)[0] = peak * np.float32(1 / BYTE_LIMIT)
-    int32s(target + GROUP)[1] = -128 * summed
-    floats(target + GROUP)[2] = np.float32(-summed) * floats(target + GROUP)[0]
+    target, peaks = int8s(group), maximum(magnitude(low), magnitude(high))
+    if tile_limits_pairs():
+        peaks = maximum(peaks, magnitude(pair_sums(low, high)) * PAIR_WEIGHT)
+    peak = max(largest(peaks), TINY)
+    factor, scale = np.float32(BYTE_LIMIT) / peak, peak * np.float32(1 / BYTE_LIMIT)
+    sums = store_bytes(target, low * factor, high * factor)
+    first_half = np.int16(sums)
+    summed = (sums - first_half) >> 16
+    floats(target + GROUP)[ROW_SCALE] = scale
+    int32s(target + GROUP)[ROW_OFFSET] = -OFFSET_BIAS * summed
+    floats(target + GROUP)[ROW_SUM] = np.float32(-summed) * scale
+    int32s(target + GROUP)[ROW_HALF_OFFSET] = -OFFSET_BIAS * first_half
 
 
 @kernel
@@ -69,8 +80,7 @@ def multiply(
     add: bool,
 ) -> None:
     """All rows times one panel, while the weights that follow it come in from memory."""
-    groups = matrix.groups
-    size = groups * (WEIGHT_GROUP if matrix.bits == 8 else NIBBLE_GROUP)
+    encoding, groups, size = matrix.encoding, matrix.groups, matrix.panel_bytes
     panel = matrix.panels.address + index * size
     tiles = (rows + tile_rows() - 1) // tile_rows()
     # Several tiles share out the fetching of the next panel, so that memory is never idle.
@@ -82,10 +92,9 @@ def multiply(
     target, stride = outputs.address, output_width * 4
     for tile in range(tiles):
         height = short + (tile < taller)
-        if matrix.bits == 8:
-            tile_weights(height, source, width, panel, groups, target, stride, add, ahead, lines)
-        else:
-            tile_nibbles(height, source, width, panel, groups, target, stride, add, ahead, lines)
+        tile_matrix(
+            encoding, height, source, width, panel, groups, target, stride, add, ahead, lines
+        )
         source += height * width
         target += height * stride
         ahead += advance

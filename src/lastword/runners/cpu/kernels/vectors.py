@@ -121,6 +121,14 @@ def total(b: Builder, x: Floats) -> float:
 
 
 @primitive
+def pair_sums(b: Builder, low: Floats, high: Floats) -> Floats:
+    """The sum of each even lane and the next, in an order that suits x86's shuffles."""
+    evens = [4 * (i // 4) + 2 * (i % 2) + LANES * (i // 2 % 2) for i in range(LANES)]
+    odds = [lane + 1 for lane in evens]
+    return b.fadd(emit.pick(b, low, evens, high), emit.pick(b, low, odds, high))
+
+
+@primitive
 def zero_below(b: Builder, x: Floats, test: Floats, floor: float) -> Floats:
     """`x`, with zero in the lanes where `test` is under `floor`."""
     keep = b.fcmp_ordered(">=", test, emit.broadcast(b, floor))
@@ -146,11 +154,15 @@ def _rounded(b: Builder, x: Value) -> Value:
 
 @primitive
 def store_bytes(b: Builder, address: BytePointer, low: Floats, high: Floats) -> int:
-    """Round 32 lanes to int8, store them, and return their sum."""
+    """Round 32 lanes to int8, and store them.
+
+    Returns their sum times 65,536, plus that of the first 16: one reduction gives both.
+    """
     halves = _rounded(b, low), _rounded(b, high)
     for index, half in enumerate(halves):
         emit.write(b, b.trunc(half, vector(I8)), address, index * LANES)
-    return b.sext(_reduce(b, b.add(*halves), b.add), I64)
+    both = b.add(b.shl(b.add(*halves), emit.constant(vector(I32), 16)), halves[0])
+    return b.sext(_reduce(b, both, b.add), I64)
 
 
 @primitive
