@@ -1,0 +1,77 @@
+"""Raw rates on GGUF files, beside ik_llama.cpp and llama.cpp: alternating rounds, and their medians.
+
+The peers run `llama-batched-bench`, which only computes logits. lastword goes through its library,
+so it also schedules, draws and decodes.
+"""
+
+import argparse
+import random
+import subprocess
+import time
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from benchmarks.engine import medians
+from benchmarks.harness import print_row
+from lastword import Generator
+from lastword.runners import machine
+
+PROMPT, REPLY = 256, 32
+
+
+def ours(generator, streams, rng):
+    """Prefill and decode, in tokens a second. Decoding finds all but the prompts' end in the cache."""
+    prompts = [rng.choices(range(1000, 20000), k=PROMPT + 1) for _ in range(streams)]
+
+    def seconds(tokens):
+        began = time.perf_counter()
+        options = {"temperature": 0, "ignore_eos": True, "repetition_detection": False}
+        generator.generate_many(prompts, max_tokens=tokens, **options)
+        return time.perf_counter() - began
+
+    return streams * (PROMPT + 1) / seconds(1), streams * REPLY / seconds(REPLY)
+
+
+def theirs(command, file, streams):
+    """The first row, with a short prompt, only warms it up."""
+    sizes = ["-c", 512 * streams, "-npp", f"8,{PROMPT}", "-ntg", REPLY, "-npl", streams]
+    arguments = [*command, "-m", file, "-t", machine.cores(), *sizes]
+    output = subprocess.check_output(
+        list(map(str, arguments)), stderr=subprocess.STDOUT, text=True, errors="replace"
+    )
+    cells = [line for line in output.splitlines() if line.startswith("|")][-1].split("|")
+    return float(cells[6]), float(cells[8])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--ik", help="ik_llama.cpp's llama-batched-bench")
+    parser.add_argument("--llama", help="llama.cpp's llama-batched-bench")
+    parser.add_argument("--streams", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    commands = {"ik_llama.cpp": [options.ik, "-rtr"], "llama.cpp": [options.llama]}
+    peers = {name: command for name, command in commands.items() if command[0]}
+    heading = ["lastword", *peers, "Beside the faster", "MB resident / in the file"]
+    print_row("Prefill / decode, tokens a second", *heading, header=True)
+    for file in options.files:
+        with Generator(str(file), speculation=False) as generator:
+            contenders = [partial(ours, generator, options.streams, random.Random(0))]
+            contenders += [partial(theirs, each, file, options.streams) for each in peers.values()]
+            rounds = [[each() for each in contenders] for _ in range(options.rounds)]
+            resident = psutil.Process().memory_info().rss
+        rates = [medians(runs) for runs in zip(*rounds, strict=True)]
+        ratios = [own / max(others, default=own) for own, *others in zip(*rates, strict=True)]
+        print_row(
+            file.stem,
+            *(f"{prefill:,.0f} / {decode:,.1f}" for prefill, decode in rates),
+            " / ".join(f"{ratio:.2f}×" for ratio in ratios),
+            f"{resident / 1e6:,.0f} / {file.stat().st_size / 1e6:,.0f}",
+        )
+
+
+if __name__ == "__main__":
+    main()
