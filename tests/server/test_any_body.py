@@ -138,6 +138,14 @@ BODIES = {
         "generated_text": "b",
     },
 }
+CUT = {"truncate": True, "truncate_prompt_tokens": 9, "detectors": {"input": DETECTORS}}
+RERANK = CUT | {"model": "rerank", "query": "a", "documents": ["a@b.org", {"text": "b"}]}
+RETRIEVAL_BODIES = {
+    "/v1/embeddings": CUT
+    | {"model": "embed", "input": ["a", "b"], "dimensions": 8, "input_type": "query"},
+    "/v1/rerank": RERANK | {"top_n": 1, "max_tokens_per_doc": 4, "return_documents": True},
+    "/v2/rerank": RERANK,
+}
 NOT_IN_MESSAGES = {
     "n",
     "seed",
@@ -263,10 +271,15 @@ def test_no_body_breaks_a_real_chat_template(granite, path, caplog):
     assert check_mutations(granite, path, BODIES[path], caplog)[200]
 
 
+@pytest.mark.parametrize("path", RETRIEVAL_BODIES)
+def test_no_body_breaks_a_real_encoder(retrieval, path, caplog):
+    assert check_mutations(retrieval, path, RETRIEVAL_BODIES[path], caplog)[200]
+
+
 def test_every_route_is_covered_and_no_path_is_an_internal_error(servers):
     routes = servers["engine"].app.router.routes()
     table = [web.RouteDef(r.method, r.resource.canonical, r.handler, {}) for r in routes]
-    assert {route.path for route in table if route.method == "POST"} == BODIES.keys()
+    assert {route.path for route in table if route.method == "POST"} == {*BODIES, *RETRIEVAL_BODIES}
     texts = [quote(odd[:200], errors="surrogatepass") for odd in ODD if isinstance(odd, str)]
     for route in (route for route in table if route.method != "POST"):
         for server in servers.values():

@@ -1,11 +1,14 @@
 """`/v1/embeddings` and `/v1/rerank`, for local models and upstreams."""
 
+import asyncio
 import logging
 
 import numpy as np
 import pytest
 from aiohttp import web
 
+from lastword.backends.registry import Entry, Registry
+from lastword.settings import Policy
 from tests.support.serving import HI, serving
 
 EMBED, RERANK = "/v1/embeddings", "/v1/rerank"
@@ -85,6 +88,12 @@ def test_a_model_that_generates_says_so(saying):
     assert status == 400 and "cannot embed; it can generate" in reply["error"]["message"]
 
 
+def test_models_that_generate_are_listed_first(retrieval, saying):
+    models = {"embed": retrieval.backend["embed"], "chat": saying("a").backend}
+    registry = Registry({name: Entry(model, Policy()) for name, model in models.items()})
+    assert list(asyncio.run(registry.listed()).items()) == [("chat", 2048), ("embed", 256)]
+
+
 def test_truncation_keeps_the_start(retrieval):
     expected = vectors(retrieval, "word " * 254)
     for leave in ({"truncate": True}, {"truncate": "END"}, {"truncate_prompt_tokens": -1}):
@@ -123,6 +132,13 @@ def test_another_replica_is_tried_but_never_another_model(upstream, stack):
     server = stack.enter_context(serving(models=models))
     assert [vectors(server, text).tolist() for text in "abcd"] == [[[1]]] * 4
     assert server.call(EMBED, {"model": "lone", "input": "a"})[0] == 503
+
+
+def test_llama_servers_500_for_a_long_text_is_the_callers_fault(gateway):
+    error = {"message": "input (902 tokens) is too large to process. increase the physical batch"}
+    server = gateway(lambda: web.json_response({"error": error}, status=500))
+    status, reply = server.call(EMBED, {"input": "a"})
+    assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
 
 
 def test_ollama_is_told_not_to_shorten_a_text(gateway):

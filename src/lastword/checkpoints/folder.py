@@ -26,6 +26,7 @@ _SETTINGS = [
     "vocab.txt",
     "added_tokens.json",
     *SENTENCE_FILES,
+    "[0-9]_*/config.json",
 ]
 
 

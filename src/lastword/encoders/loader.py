@@ -42,7 +42,8 @@ def load_encoder(checkpoint: Checkpoint, settings: EngineSettings) -> EncoderMod
     if output is not Output.STATES:
         advice = "It can be a guardrail's model detector"
         raise ModelError(f"{checkpoint.source} is a classifier, and not a reranker. {advice}")
-    files.fetch(SENTENCE_FILES)  # Another program may have downloaded the model without them.
+    if not modules_of(checkpoint):  # Another program may have downloaded the model without them.
+        files.fetch(SENTENCE_FILES)
     pooling = read_pooling(checkpoint, files)
     try:
         given = msgspec.convert(checkpoint.settings("config_sentence_transformers.json"), _Prompts)

@@ -14,6 +14,7 @@ _OVERFLOW = re.compile(
     "|(longer|larger|greater) than the (model's |max |maximum )?(context|model length)"
     "|exceeds? the (available |model's )?context (length|size|window)"
     "|context length (of only|only supports)|context size has been exceeded"
+    r"|input \(\d+ tokens\) is too large to process"
     "|input token count .{0,20}exceeds the maximum|input tokens exceed the configured limit",
     re.IGNORECASE,
 )
