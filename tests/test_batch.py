@@ -83,7 +83,8 @@ def test_a_bad_line_gets_an_error_of_its_own(batch, url, monkeypatch):
         line("long", prompt="x" * 2000),
         '{"custom_id": 7, "method": null, "url": "/v1/completions", "body": {"prompt": "x"}}',
     )
-    assert batch.run("--url", url).exit_code == 0
+    result = batch.run("--url", url)
+    assert result.exit_code == 0 and "first error is on line 3: it is not a JSON" in result.stderr
     errors = [each for each in batch.records() if each["error"]]
     assert [(e["error"]["line"], e["error"]["code"], e["custom_id"]) for e in errors] == [
         (3, "invalid_json", None),

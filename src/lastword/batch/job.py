@@ -98,6 +98,10 @@ def _summary(output: Output, kept: int) -> str:
         text += f", {kept} from an earlier run"
     if output.causes:
         text += ": " + ", ".join(f"{n} {cause}" for cause, n in output.causes.most_common())
+    lines = [f"{text}."]
+    if error := output.first_error:
+        said = error.message.removeprefix(f"line {error.line}: ")[:300]
+        lines.append(f"The first error is on line {error.line}: {said}")
     if output.done < output.total:
-        text += ". Run the same command again to go on"
-    return f"{text}."
+        lines.append("Run the same command again to go on.")
+    return "\n".join(lines)

@@ -23,7 +23,7 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from lastword.batch.lines import BadLine, Line, read_lines
-from lastword.batch.records import ID_PREFIX, Record
+from lastword.batch.records import ID_PREFIX, Problem, Record
 from lastword.core.errors import LastwordError
 from lastword.protocols.codec import encode
 
@@ -37,6 +37,7 @@ class Output:
         self.total = self.done = self.failed = 0
         """Lines that are not blank; those that have a record; and those whose record is an error."""
         self.causes: Counter[str] = Counter()
+        self.first_error: Problem | None = None
         self._source, self._salt, self._index = source, salt, index
         self._file: BinaryIO
         index.execute(_TABLE)
@@ -112,6 +113,7 @@ class Output:
     def _count(self, record: Record) -> None:
         self.done += 1
         self.failed += record.error is not None
+        self.first_error = self.first_error or record.error
         self.causes.update(record.causes())
 
 
