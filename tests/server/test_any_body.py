@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import random
+import re
 from collections import Counter
 from contextlib import ExitStack
 from urllib.parse import quote
@@ -279,11 +280,14 @@ def test_no_body_breaks_a_real_encoder(retrieval, path, caplog):
 def test_every_route_is_covered_and_no_path_is_an_internal_error(servers):
     routes = servers["engine"].app.router.routes()
     table = [web.RouteDef(r.method, r.resource.canonical, r.handler, {}) for r in routes]
-    assert {route.path for route in table if route.method == "POST"} == {*BODIES, *RETRIEVAL_BODIES}
+    with_bodies = {
+        route.path for route in table if route.method == "POST" and "{" not in route.path
+    }
+    assert with_bodies == {*BODIES, *RETRIEVAL_BODIES}
     texts = [quote(odd[:200], errors="surrogatepass") for odd in ODD if isinstance(odd, str)]
-    for route in (route for route in table if route.method != "POST"):
+    for route in (route for route in table if route.path not in with_bodies):
         for server in servers.values():
             for text in texts:
-                path = f"{route.path.partition('{')[0]}{text * ('{' in route.path)}?model={text}"
+                path = re.sub(r"\{.*\}", text, route.path) + f"?model={text}"
                 with server.open(path, None, {"x-api-key": text}, route.method) as response:
                     assert response.status < 500, path

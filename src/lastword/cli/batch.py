@@ -1,6 +1,5 @@
 """`lastword batch`."""
 
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +15,7 @@ from lastword.cli.options import (
     Threads,
     Trust,
     given,
+    printable,
     reported,
 )
 from lastword.core.errors import LastwordError
@@ -68,5 +68,10 @@ def batch(
             else Local(model or adapter or DEFAULT_MODEL, settings)
         )
         at_once = concurrency or (16 if url else 64)
-        succeeded = run(source, target, chosen, at_once, partial(typer.echo, err=True))
+        succeeded = run(source, target, chosen, at_once, _tell)
     raise typer.Exit(0 if succeeded else 1)
+
+
+def _tell(summary: str) -> None:
+    """It may quote a server."""
+    typer.echo(printable(summary), err=True)
