@@ -52,6 +52,7 @@ async def limit_newer_name(subject: Subject) -> None:
 @PROBES.add(Rule.CONTRACT)
 async def limit_of_one(subject: Subject) -> None:
     """A stream of one token still gets its finish"""
+    halfway_limit(await subject.ask())  # Skips a model that ends at once.
     reply = await subject.ask(limit=1, stream=True)
     require_finish(subject, reply.choice(), Finish.LIMIT)
 
