@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 from hypothesis import settings
 
-from lastword.engine.drafts import draft_model
+from lastword.engine.drafts import passes
 from lastword.engine.drafts.step_time import StepTime
 from lastword.engine.loader import load
 from lastword.server.limits import Limits
@@ -37,8 +37,8 @@ def free_drafts(monkeypatch):
     """Rows and a draft model's passes seem to cost next to nothing, whatever the clock says."""
     monkeypatch.setattr(StepTime, "of", lambda self, rows: 1 + rows / 1e4)
     monkeypatch.setattr(StepTime, "record", lambda *_: None)
-    monkeypatch.setattr(draft_model, "StepTime", lambda: Mock(of=lambda rows: 0))
-    monkeypatch.setattr(draft_model, "time", Mock(perf_counter=lambda: 0))
+    monkeypatch.setattr(passes, "StepTime", lambda: Mock(of=lambda rows: 0))
+    monkeypatch.setattr(passes, "time", Mock(perf_counter=lambda: 0))
 
 
 @pytest.fixture

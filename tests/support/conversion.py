@@ -7,9 +7,10 @@ from pathlib import Path
 
 if __name__ == "__main__":
     llama_cpp, *folders = map(Path, sys.argv[1:])
-    sys.path[:1] = map(str, (llama_cpp, llama_cpp / "gguf-py", Path(__file__).parents[2]))
-    conversion, gguf = import_module("conversion"), import_module("gguf")
+    sys.path[:1] = map(str, (Path(__file__).parents[2], llama_cpp / "gguf-py"))
     add_vocabulary = import_module("tests.support.vocabulary").add_vocabulary
+    sys.path.insert(0, str(llama_cpp))  # Only now, since it has a `tests` of its own.
+    conversion, gguf = import_module("conversion"), import_module("gguf")
     for folder in folders:
         config = json.loads((folder / "config.json").read_text())
         if config["model_type"] == "granitemoehybrid":  # It knows only the released spellings.

@@ -104,7 +104,7 @@ class ScriptedRunner:
     def release(self, sequence_id):
         pass
 
-    copy = None
+    copy = predict = None
 
     def discard(self, blocks):
         self._cache = {slot: token for slot, token in self._cache.items() if slot[0] not in blocks}

@@ -30,7 +30,7 @@ from lastword.checkpoints.gguf_header import Header, read_header
 from lastword.checkpoints.gguf_names import part_names
 from lastword.core.errors import ModelError
 
-VERSION = 4
+VERSION = 5
 """Raise this when the summary changes."""
 
 _Type = gguf.GGMLQuantizationType

@@ -94,6 +94,10 @@ _QWEN_3_5_NAMES = _scan("linear_attn") | {
     "attn_gate": "linear_attn.in_proj_z",
     "ssm_alpha": "linear_attn.in_proj_a",
     "ssm_beta": "linear_attn.in_proj_b",
+    "nextn.eh_proj": "fc",
+    "nextn.enorm": "pre_fc_norm_embedding",
+    "nextn.hnorm": "pre_fc_norm_hidden",
+    "nextn.shared_head_norm": "norm",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     **_mlp("mlp.shared_expert", "_shexp"),
 }

@@ -139,7 +139,8 @@ def _peculiarities(name: str, config: Json, file: _File) -> Json:
             return {"norm_topk_prob": fields.get("expert_weights_norm", True)}
         case "qwen35" | "qwen35moe":
             return {
-                "linear_value_head_dim": fields["ssm.inner_size"] // fields["ssm.time_step_rank"]
+                "mtp_num_hidden_layers": fields.get("nextn_predict_layers", 0),
+                "linear_value_head_dim": fields["ssm.inner_size"] // fields["ssm.time_step_rank"],
             }
         case "gemma3":
             # The file does not hold this value. It is the head's size in all but the 27B model.

@@ -15,6 +15,8 @@ from lastword.core.events import Json
 
 _NAME = re.compile(r"(?:blk\.(\d+)\.)?(.+)")
 _EXPERTS = re.compile(r"ffn_(gate|up|down|gate_up)_exps\.(weight|bias)")
+_MTP_COPIES = ("nextn.embed_tokens.", "nextn.shared_head_head.")
+"""A prediction head's copies of the model's own tensors."""
 _AS_STORED = {"interleaved_heads": None, "shift": 0.0, "is_negated_exponential": False}
 
 
@@ -27,9 +29,14 @@ def locate(
         if not match or full_name.startswith("rope_"):
             continue
         layer, name = match.groups()
-        if layer and int(layer) >= config["num_hidden_layers"]:
-            continue  # It is for multi-token prediction.
         prefix = f"model.layers.{layer}." if layer else ""
+        if layer and int(layer) >= config["num_hidden_layers"]:  # It is for multi-token prediction.
+            is_used = (
+                config.get("mtp_num_hidden_layers") and int(layer) == config["num_hidden_layers"]
+            )
+            if not is_used or name.startswith(_MTP_COPIES):
+                continue
+            prefix = "mtp." if name.startswith("nextn.") else "mtp.layers.0."
         try:
             for ours, part in _parts(
                 architecture, config, name, _AS_STORED | location, bool(layer)

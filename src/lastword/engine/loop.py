@@ -19,6 +19,7 @@ from lastword import logs
 from lastword.core.errors import ModelError, RequestError
 from lastword.engine.drafts.draft_model import DraftModel
 from lastword.engine.drafts.drafter import Drafter
+from lastword.engine.drafts.prediction_head import PredictionHead
 from lastword.engine.job import Job
 from lastword.engine.scheduler import Scheduled, Scheduler
 from lastword.engine.sequence import Sequence
@@ -52,8 +53,9 @@ class Engine:
         self.capacity = capacity = replace(capacity, context=context)
         self._budget = budget
         self._speculation = settings.speculation and capacity.paged
-        self._drafter = Drafter(draft_model)
         pool = BlockPool(capacity, settings.prefix_cache_tokens, runner.copy)
+        head = PredictionHead(runner.predict, capacity, pool) if runner.predict else None
+        self._drafter = Drafter(draft_model or head)
         self.scheduler = Scheduler(
             pool, capacity, settings.max_batch, self._start, runner.release, self._drafter
         )

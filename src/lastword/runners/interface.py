@@ -4,7 +4,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from lastword.core.errors import ModelError
 
@@ -159,9 +159,19 @@ def blocks_within(budget: int, block_bytes: int) -> int:
     return budget // block_bytes
 
 
+Predict: TypeAlias = Callable[[Sequence[Segment]], Logits]
+
+
 class Runner(Protocol):
     @property
     def capacity(self) -> Capacity: ...
+
+    @property
+    def predict(self) -> Predict | None:
+        """If the model has a multi-token prediction head, a function that runs that alone.
+
+        Each segment is one token: a sequence's newest, or the draft after its last segment here.
+        """
 
     def forward(self, segments: Sequence[Segment]) -> Logits:
         """Run one step. Each layer writes every segment's KV before any segment reads it.

@@ -270,6 +270,22 @@ def test_convolution(normal, gated):
     assert_close(read() if gated else rows[:, 0], expected, 1 / 250 if gated else 2e-5)
 
 
+def test_recall(normal):
+    hidden, embeddings, gains, (target, read) = (
+        normal(ROWS, 64),
+        normal(ROWS, 64),
+        normal(64),
+        byte_rows(128),
+    )
+    before = rms_norm(np.pad(hidden, ((1, 0), (0, 0)))[:-1]) * gains
+
+    def recall(states):
+        return ops.Recall(F(embeddings), F(hidden), norm_of(gains), states, target)
+
+    run_with_drafts(recall, hidden, 1, layout.recall_bytes(64))
+    assert_close(read(), np.hstack([embeddings, before]), 1 / 250)
+
+
 @pytest.mark.parametrize("is_delta_rule", [True, False])
 def test_scan(normal, is_delta_rule):
     """Four value heads of 64 read two key heads of 32."""

@@ -6,13 +6,13 @@ logits with its own key, so nothing here can change a reply, however wrong it is
 
 from lastword import logs
 from lastword.engine.drafts.draft import Room
-from lastword.engine.drafts.draft_model import DraftModel
+from lastword.engine.drafts.passes import PassDrafter
 from lastword.engine.drafts.step_time import StepTime
 from lastword.engine.sequence import Sequence
 
 
 class Drafter:
-    def __init__(self, model: DraftModel | None = None) -> None:
+    def __init__(self, model: PassDrafter | None = None) -> None:
         self._model = model
         self._failed: set[int] = set()
         """Sequences that the draft model failed on, and is not asked about again."""
@@ -49,5 +49,4 @@ class Drafter:
 
     def close(self) -> None:
         if self._model:
-            self._model.forget()
-            self._model.runner.close()
+            self._model.close()

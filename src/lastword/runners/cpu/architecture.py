@@ -18,6 +18,7 @@ from lastword.runners.cpu.layers.layer import Block, Body, Layer, Mixer, Paralle
 from lastword.runners.cpu.layers.mamba import Mamba
 from lastword.runners.cpu.layers.mlp import Mlp
 from lastword.runners.cpu.layers.per_layer_embedding import PerLayerEmbedding
+from lastword.runners.cpu.layers.prediction import PredictionHead
 from lastword.runners.cpu.layout import padded
 from lastword.runners.cpu.operations import Normalize, SoftCap
 from lastword.runners.cpu.packing import Source, padded_range
@@ -46,6 +47,7 @@ class Architecture:
     head: str
     logit_scale: float
     logit_cap: float | None
+    prediction_head: PredictionHead | None
 
     @property
     def mixers(self) -> dict[int, Mixer]:
@@ -59,9 +61,13 @@ class Architecture:
     def body(self, checkpoint: Checkpoint, bits: int) -> Program:
         """The forward pass, from tokens to the stream that the last layer leaves."""
         states = {index: mixer.state for index, mixer in self.mixers.items() if mixer.state}
+        if self.prediction_head:
+            states |= self.prediction_head.states
         p = Program(checkpoint, bits, self.stream, CacheLayout(states))
         size = self.vocabulary_size
         p.look_up("hidden", f"{self.embedding}.weight", size, p.columns, self.embedding_scale)
+        if self.prediction_head:
+            self.prediction_head.prepare(p)
         if self.per_layer_embedding:
             self.per_layer_embedding.prepare(p)
         for layer in self.layers:
@@ -76,6 +82,7 @@ class Architecture:
         p.run(
             Normalize(p.hidden, normed.groups, p.norm(self.final_norm, p.columns, self.logit_scale))
         )
+        head_start = len(p.operations)
         logits = p.buffer("logits", FloatPointer, padded(size))
         head = Source(f"{self.head}.weight", size, padded_range(size), sensitive=True)
         tied = p.lookups.get(head.name)
@@ -84,11 +91,16 @@ class Architecture:
         )
         if self.logit_cap:
             p.run(SoftCap(logits, padded(size), self.logit_cap))
+        if self.prediction_head:
+            self.prediction_head.forward(p, self.final_norm, p.operations[head_start:])
         return p
 
 
-def read_architecture(given: Mapping[str, Any]) -> Architecture:
-    """Raises `ModelError`, naming the key, for a model that the decoder would run wrongly."""
+def read_architecture(given: Mapping[str, Any], *, predicts: bool = False) -> Architecture:
+    """Raises `ModelError`, naming the key, for a model that the decoder would run wrongly.
+
+    If it `predicts`, it includes any multi-token prediction head that the config lists.
+    """
     config = _read_config(given)
     family, hidden_size = config.family, config.count("hidden_size")
     per_layer_embedding = PerLayerEmbedding.read(config)
@@ -107,6 +119,7 @@ def read_architecture(given: Mapping[str, Any]) -> Architecture:
         head=family.embedding if config.get("tie_word_embeddings") else "lm_head",
         logit_scale=1 / config.multiplier("logits_scaling"),
         logit_cap=config.number("final_logit_softcapping") if is_capped else None,
+        prediction_head=_read_prediction_head(config) if predicts else None,
     )
 
 
@@ -149,6 +162,14 @@ def _read_layer(config: Config, per_layer_embedding: PerLayerEmbedding | None) -
         embedding=per_layer_embedding.block(config) if per_layer_embedding else None,
         scalar=config.module("layer_scalar") if family.layer_scalars else None,
     )
+
+
+def _read_prediction_head(config: Config) -> PredictionHead | None:
+    if not config.option("mtp_num_hidden_layers"):
+        return None
+    number, values = config.count("num_hidden_layers"), {**config.values, "layer_types": [FULL]}
+    layer = _read_layer(Config(config.family, values, number, "mtp.layers.0"), None)
+    return PredictionHead(number, config.count("hidden_size"), layer)
 
 
 def _read_feed_forward(config: Config) -> Body:

@@ -22,14 +22,18 @@ class Config(NamedTuple):
     family: Family
     values: Mapping[str, Any]
     layer: int = 0
+    prefix: str = ""
+    """That of the layer's tensors."""
 
     def of_layer(self, layer: int) -> "Config":
         """The config that one layer sees."""
         own = {int(key): value for key, value in (self.get("per_layer_config") or {}).items()}
-        return Config(self.family, {**self.values, **own.get(layer, {})}, layer)
+        return Config(
+            self.family, {**self.values, **own.get(layer, {})}, layer, f"model.layers.{layer}"
+        )
 
     def module(self, name: str) -> str:
-        return f"model.layers.{self.layer}.{name}"
+        return f"{self.prefix}.{name}"
 
     def get(self, key: str) -> Any:
         return self.values.get(self.family.keys.get(key, key))

@@ -27,7 +27,9 @@ class Executable:
         self._regions: list[Region] = []
         for region in program.buffers.values():
             self._allocate(region)
-        stages = [self._stage(each, kernels) for each in program.operations]
+        stages = [
+            self._stage(each, kernels) for each in program.operations + program.draft_operations
+        ]
         scratch_bytes = program.scratch_bytes + -program.scratch_bytes % LINE
         plan = Plan(
             stages=Int64Pointer(self._store(b"".join(map(stored, stages)))),
@@ -41,18 +43,19 @@ class Executable:
         )
         self._team = Team(kernels, BytePointer(self._store(stored(plan))).address, threads)
 
-    def run(self, segments: Sequence[Segment]) -> None:
+    def run(self, segments: Sequence[Segment], *, drafting: bool = False) -> None:
         """Whatever this raises, it does so before any state has changed."""
         self.describe(segments)
-        self.step()
+        self.step(drafting=drafting)
 
-    def describe(self, segments: Sequence[Segment]) -> None:
+    def describe(self, segments: Sequence[Segment], *, drafting: bool = False) -> None:
         """Lay out a step's rows, and put their tokens' embeddings in place."""
         tokens = self._program.batch.fill(segments, recurrent=self._program.cache.state_blocks > 0)
         self._weights.look_up(tokens)
 
-    def step(self) -> None:
-        self._team.run()
+    def step(self, *, drafting: bool = False) -> None:
+        main, draft = len(self._program.operations), len(self._program.draft_operations)
+        self._team.run(range(main, main + draft) if drafting else range(main))
 
     def close(self) -> None:
         self._team.close()

@@ -36,6 +36,7 @@ _QWEN_3_5 = Family(
         "partial_rotary_factor": 0.25,
         "max_position_embeddings": 32768,
         "full_attention_interval": 4,
+        "mtp_num_hidden_layers": 0,
         "linear_conv_kernel_dim": 4,
         "linear_key_head_dim": 128,
         "linear_value_head_dim": 128,

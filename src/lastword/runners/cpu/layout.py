@@ -36,6 +36,8 @@ CHANNELS = 256
 """Channels in one task of a convolution."""
 MAX_DRAFTS = 8
 """Tokens that a recurrent state can take back."""
+RECALLED = MAX_DRAFTS + 2
+"""Hidden rows that a prediction head keeps: those of a token, of its drafts, and of the one before."""
 
 
 def padded(size: int) -> int:
@@ -156,6 +158,11 @@ def attention_scratch(head_size: int) -> int:
 def convolution_bytes(taps: int) -> int:
     """One task's state: a ring of the latest inputs, by position."""
     return (taps + MAX_DRAFTS) * CHANNELS * 4
+
+
+def recall_bytes(size: int) -> int:
+    """A ring of the latest hidden rows, by position."""
+    return RECALLED * size * 4
 
 
 def scan_bytes(key_size: int, value_size: int) -> int:

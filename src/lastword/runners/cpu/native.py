@@ -38,7 +38,7 @@ class Kernels:
         # Long calls release the GIL. Short calls keep it, since winning it back can take far longer
         # than they do. A prototype lists the result's type, and then those of the arguments.
         long, short = ctypes.CFUNCTYPE, ctypes.PYFUNCTYPE
-        self.lead: Callable[..., int] = self._entry("lead", long(i, i))
+        self.lead: Callable[..., int] = self._entry("lead", long(i, i, i, i))
         self.assist: Callable[..., int] = self._entry("assist", long(i, i, i))
         self.draw: Callable[..., int] = self._entry("draw", short(i, i, i, f, i, f, f, i, i))
         self.rank: Callable[..., float] = self._entry("rank", short(f, i, i, i, i))

@@ -361,6 +361,19 @@ class GatedNormalize(NamedTuple):
     target: ByteGroups
 
 
+class Recall(NamedTuple):
+    """For one run: keep each `hidden` row, and put the one before it after each embedding.
+
+    That row is normalised, and is zero at position 0. The joined rows are quantised.
+    """
+
+    embeddings: FloatPointer
+    hidden: FloatPointer
+    norm: Norm
+    states: States
+    target: ByteGroups
+
+
 class Stage(NamedTuple):
     """An operation, as the team sees it. It has `min(units[0] * tasks_per_unit, task_limit)` tasks.
 
@@ -404,6 +417,6 @@ LIBRARY_OF: dict[type, str] = {
     **dict.fromkeys(
         (Score, Choose, Sort, Scatter, ExpandExperts, ProjectExperts, Combine), "experts"
     ),
-    **dict.fromkeys((Convolve, Scan, GatedNormalize), "recurrence"),
+    **dict.fromkeys((Convolve, Scan, GatedNormalize, Recall), "recurrence"),
 }
 """Other operations are in the core."""

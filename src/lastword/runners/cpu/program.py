@@ -113,6 +113,10 @@ class Program:
         self.batch = Batch(max_rows)
         self.blocks = Region()
         self.operations: list[Scheduled] = []
+        self.draft_operations: list[Scheduled] = []
+        """Those of a pass through a multi-token prediction head alone."""
+        self.last_state_written = 0
+        """How many operations it takes to write all of a step's state."""
         self.tensors: list[tuple[Region, PackedTensor]] = []
         self.lookups: dict[str, Lookup] = {}
         """By the name of the table in the checkpoint."""
@@ -277,7 +281,8 @@ class Program:
 
     def state_is_written(self, layer: int) -> None:
         """Once the last state is written, a row matters only for its own logits."""
-        self.wanted_only |= layer == self.cache.last_layer
+        if layer == self.cache.last_layer:
+            self.wanted_only, self.last_state_written = True, len(self.operations)
 
     def _store(self, tensor: PackedTensor) -> Region:
         self.tensors.append((Region(tensor.nbytes), tensor))

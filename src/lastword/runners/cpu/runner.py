@@ -15,7 +15,13 @@ from lastword.runners.cpu.logits import HostLogits
 from lastword.runners.cpu.native import Kernels
 from lastword.runners.cpu.program import Program
 from lastword.runners.cpu.weights import Weights, advise_huge_pages
-from lastword.runners.interface import CPU_ATTENTION_PARITY, Capacity, Segment, blocks_within
+from lastword.runners.interface import (
+    CPU_ATTENTION_PARITY,
+    Capacity,
+    Predict,
+    Segment,
+    blocks_within,
+)
 
 _PREFILL_STRETCH = 3.0
 """At this, reading the weights is already hidden behind the arithmetic, so more would gain little."""
@@ -36,6 +42,7 @@ class CpuRunner:
         kv_bytes: int,
     ) -> None:
         self._vocabulary_size = model.vocabulary_size
+        self._predicts = bool(program.draft_operations)
         cache = program.cache
         block_count = blocks_within(kv_bytes, cache.block_bytes)
         self.capacity = Capacity(
@@ -62,6 +69,17 @@ class CpuRunner:
 
     def forward(self, segments: Sequence[Segment]) -> HostLogits:
         self._executable.run(segments)
+        return self._logits_of(segments)
+
+    @property
+    def predict(self) -> Predict | None:
+        return self._predict if self._predicts else None
+
+    def _predict(self, segments: Sequence[Segment]) -> HostLogits:
+        self._executable.run(segments, drafting=True)
+        return self._logits_of(segments)
+
+    def _logits_of(self, segments: Sequence[Segment]) -> HostLogits:
         # The vocabulary's padding must never be drawn.
         wanted = sum(segment.wanted for segment in segments)
         self._logits.rows[:wanted, self._vocabulary_size :] = -np.inf

@@ -7,23 +7,31 @@ from lastword.runners import machine
 from lastword.runners.cpu import instructions
 from lastword.runners.cpu.architecture import read_architecture
 from lastword.runners.cpu.executable import Executable
+from lastword.runners.cpu.layers.prediction import FIRST_TENSOR
 from lastword.runners.cpu.native import Kernels, kernels_for
 from lastword.runners.cpu.program import Program
 from lastword.runners.cpu.runner import CpuRunner
-from lastword.runners.cpu.weights import Weights
+from lastword.runners.cpu.weights import Weights, check_room
 from lastword.runners.interface import PreparedRunner
 from lastword.settings import EngineSettings
 
 
 def prepare(checkpoint: Checkpoint, settings: EngineSettings) -> PreparedRunner:
     architecture = read_architecture(checkpoint.config)
+    predicts = settings.speculation and not settings.draft
+    predicting = read_architecture(checkpoint.config, predicts=predicts)
     bits = bits_of(settings)
 
     def start() -> CpuRunner:
-        program = architecture.program(checkpoint, bits)
-        weights, kernels, threads = _parts(program, architecture, settings)
+        model, program = architecture, architecture.program(checkpoint, bits)
+        if predicting.prediction_head:
+            # Fine-tuning drops the head and leaves it in the config. Asking downloads the weights.
+            check_room(program)
+            if checkpoint.has(FIRST_TENSOR):
+                model, program = predicting, predicting.program(checkpoint, bits)
+        weights, kernels, threads = _parts(program, model, settings)
         kv_bytes = machine.kv_budget(settings.kv_cache_mib)
-        runner = CpuRunner(architecture, program, weights, kernels, threads, kv_bytes)
+        runner = CpuRunner(model, program, weights, kernels, threads, kv_bytes)
         runner.warm_up(settings.prefix_cache_tokens)
         return runner
 

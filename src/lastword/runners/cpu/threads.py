@@ -25,12 +25,12 @@ class Team:
         for helper in self._helpers:
             helper.start()
 
-    def run(self) -> None:
+    def run(self, stages: range) -> None:
         """Run one step to its end. The calling thread is thread 0 of the team."""
         for wakeup in self._wakeups:
             if not wakeup.is_set():
                 wakeup.set()
-        self._kernels.lead(self._plan)
+        self._kernels.lead(self._plan, stages.start, stages.stop)
 
     def close(self) -> None:
         self._closed = True

@@ -30,6 +30,12 @@ def advise_huge_pages(memory: mmap.mmap) -> None:
         memory.madvise(mmap.MADV_HUGEPAGE)
 
 
+def check_room(program: Program) -> None:
+    advice = "--precision int4 or a smaller model" if program.bits == 8 else "a smaller model"
+    needed = sum(tensor.nbytes for _, tensor in program.tensors)
+    machine.check_room(program.checkpoint.source, needed, machine.memory(), advice)
+
+
 class Weights:
     """The packed file holds a program's tensors end to end, with no header."""
 
@@ -37,9 +43,7 @@ class Weights:
         """Gives each of the program's tensors its memory. The program follows from `model`."""
         checkpoint, bits = program.checkpoint, program.bits
         tensors = [tensor for _, tensor in program.tensors]
-        advice = "--precision int4 or a smaller model" if bits == 8 else "a smaller model"
-        needed = sum(tensor.nbytes for tensor in tensors)
-        machine.check_room(checkpoint.source, needed, machine.memory(), advice)
+        check_room(program)
         inputs = (VERSION, model, bits, checkpoint.identity)
         label = Label(tuple(dict.fromkeys(map(name_of, checkpoint.weight_files()))), f"int{bits}")
         self.memory = rest = _map(derived("weights", inputs, partial(_write, tensors), label))

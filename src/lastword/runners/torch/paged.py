@@ -51,6 +51,8 @@ def lay_out(segments: Sequence[Segment], tile_size: int) -> Rows:
 class PagedRunner:
     """Implements `Runner`. Each cache has a spare block at its end, to which padding rows write."""
 
+    predict = None
+
     def __init__(
         self, model: Model, shapes: Mapping[Any, AttentionShape], kv_bytes: int, max_batch: int
     ) -> None:

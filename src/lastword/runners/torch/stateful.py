@@ -19,6 +19,8 @@ _MAX_ROWS = 256
 class StatefulRunner:
     """Implements `Runner`. Blocks hold nothing here, but they still ration the KV budget."""
 
+    predict = None
+
     def __init__(self, model: Model, kv_bytes: int, *, resumes: bool) -> None:
         """`resumes` says that the model can add several tokens at once to a cache in use."""
         self._model, self._resumes = model, resumes

@@ -20,8 +20,8 @@ from lastword.runners.cpu.kernels.language import floats, int64s, kernel, reader
 from lastword.runners.cpu.kernels.norms import dot, inverse_rms
 from lastword.runners.cpu.kernels.products import quantize_bytes
 from lastword.runners.cpu.kernels.vectors import fill, fma, load, splat, store, times_sigmoid
-from lastword.runners.cpu.layout import CHANNELS, COLUMNS, GROUP, LANES, MAX_DRAFTS
-from lastword.runners.cpu.operations import Convolve, GatedNormalize, Run, Scan, States
+from lastword.runners.cpu.layout import CHANNELS, COLUMNS, GROUP, LANES, MAX_DRAFTS, RECALLED
+from lastword.runners.cpu.operations import Convolve, GatedNormalize, Recall, Run, Scan, States
 from lastword.runners.cpu.pointers import BytePointer, FloatPointer
 
 RUN_WORDS = len(Run._fields)
@@ -205,3 +205,21 @@ def gated_normalize(op: GatedNormalize, index: int, rows: int, scratch: BytePoin
         low = load(source, i) * factor * load(gains, i)
         high = load(source, i + LANES) * factor * load(gains, i + LANES)
         quantize_bytes(op.target + (index * size + i) // GROUP, low, high)
+
+
+@task
+def recall(op: Recall, number: int, rows: int, scratch: BytePointer) -> None:
+    run, size, gains = run_at(op.states.runs + number * RUN_WORDS), op.norm.size, op.norm.gains
+    ring = _piece(op.states, run, 0)
+    if run.start == 0:
+        fill(ring, RECALLED * size, 0.0)
+    for token in range(run.tokens):
+        row, position = op.states.order[run.first + token], run.start + token
+        embedding, before = op.embeddings + row * size, ring + (position - 1) % RECALLED * size
+        factor, target = inverse_rms(before, op.norm), op.target + row * 2 * size // GROUP
+        for i in range(0, size, GROUP):
+            quantize_bytes(target + i // GROUP, load(embedding, i), load(embedding, i + LANES))
+            low = load(before, i) * factor * load(gains, i)
+            high = load(before, i + LANES) * factor * load(gains, i + LANES)
+            quantize_bytes(target + (size + i) // GROUP, low, high)
+        _scaled(op.hidden + row * size, 1.0, size, ring + position % RECALLED * size)

@@ -133,12 +133,13 @@ def _work(plan: Plan, thread: int, epoch: int) -> None:
 
 
 @entry
-def lead(address: Int64Pointer) -> int:
-    """Run one step to its end."""
+def lead(address: Int64Pointer, first: int, stop: int) -> int:
+    """Run one step to its end. Stages outside the range have no tasks."""
     plan = plan_at(address)
     epoch = plan.epoch[0] % EPOCH_MASK + 1
     for index in range(plan.stage_count):
-        tasks = _task_count(stage_at(plan.stages + index * STAGE_WORDS))
+        stage = stage_at(plan.stages + index * STAGE_WORDS)
+        tasks = _task_count(stage) if first <= index < stop else 0
         _publish(plan.unfinished + index * LINE_WORDS, tasks)
         for thread in range(plan.threads):
             start, end = tasks * thread // plan.threads, tasks * (thread + 1) // plan.threads
