@@ -18,12 +18,11 @@ from benchmarks.harness import print_row
 from lastword import Generator
 from lastword.runners import machine
 
-PROMPT, REPLY = 256, 32
 
-
-def ours(generator, streams, rng):
+def ours(generator, sizes, rng):
     """Prefill and decode, in tokens a second. Decoding finds all but the prompts' end in the cache."""
-    prompts = [rng.choices(range(1000, 20000), k=PROMPT + 1) for _ in range(streams)]
+    streams, prompt, reply = sizes
+    prompts = [rng.choices(range(1000, 20000), k=prompt + 1) for _ in range(streams)]
 
     def seconds(tokens):
         began = time.perf_counter()
@@ -31,13 +30,15 @@ def ours(generator, streams, rng):
         generator.generate_many(prompts, max_tokens=tokens, **options)
         return time.perf_counter() - began
 
-    return streams * (PROMPT + 1) / seconds(1), streams * REPLY / seconds(REPLY)
+    cold, cached, whole = seconds(1), seconds(1), seconds(reply + 1)
+    return streams * (prompt + 1) / cold, streams * reply / (whole - cached)
 
 
-def theirs(command, file, streams):
+def theirs(command, file, sizes):
     """The first row, with a short prompt, only warms it up."""
-    sizes = ["-c", 512 * streams, "-npp", f"8,{PROMPT}", "-ntg", REPLY, "-npl", streams]
-    arguments = [*command, "-m", file, "-t", machine.cores(), *sizes]
+    streams, prompt, reply = sizes
+    work = ["-c", 512 * streams, "-npp", f"8,{prompt}", "-ntg", reply, "-npl", streams]
+    arguments = [*command, "-m", file, "-t", machine.cores(), *work]
     output = subprocess.check_output(
         list(map(str, arguments)), stderr=subprocess.STDOUT, text=True, errors="replace"
     )
@@ -52,15 +53,18 @@ def main():
     parser.add_argument("--llama", help="llama.cpp's llama-batched-bench")
     parser.add_argument("--streams", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--prompt", type=int, default=256)
+    parser.add_argument("--reply", type=int, default=32)
     options = parser.parse_args()
+    sizes = options.streams, options.prompt, options.reply
     commands = {"ik_llama.cpp": [options.ik, "-rtr"], "llama.cpp": [options.llama]}
     peers = {name: command for name, command in commands.items() if command[0]}
     heading = ["lastword", *peers, "Beside the faster", "MB resident / in the file"]
     print_row("Prefill / decode, tokens a second", *heading, header=True)
     for file in options.files:
         with Generator(str(file), speculation=False) as generator:
-            contenders = [partial(ours, generator, options.streams, random.Random(0))]
-            contenders += [partial(theirs, each, file, options.streams) for each in peers.values()]
+            contenders = [partial(ours, generator, sizes, random.Random(0))]
+            contenders += [partial(theirs, each, file, sizes) for each in peers.values()]
             rounds = [[each() for each in contenders] for _ in range(options.rounds)]
             resident = psutil.Process().memory_info().rss
         rates = [medians(runs) for runs in zip(*rounds, strict=True)]

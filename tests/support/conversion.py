@@ -7,9 +7,9 @@ from pathlib import Path
 
 if __name__ == "__main__":
     llama_cpp, *folders = map(Path, sys.argv[1:])
-    sys.path[:1] = map(str, (Path(__file__).parents[2], llama_cpp / "gguf-py"))
+    sys.path[0] = str(Path(__file__).parents[2])
     add_vocabulary = import_module("tests.support.vocabulary").add_vocabulary
-    sys.path.insert(0, str(llama_cpp))  # Only now, since it has a `tests` of its own.
+    sys.path[:0] = map(str, (llama_cpp, llama_cpp / "gguf-py"))  # Each has its own `tests`.
     conversion, gguf = import_module("conversion"), import_module("gguf")
     for folder in folders:
         config = json.loads((folder / "config.json").read_text())
