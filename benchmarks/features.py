@@ -46,17 +46,13 @@ def decoding():
 def parsing():
     tools = [Tool("write", parameters={"properties": {"text": {"type": "string"}}})]
     print_row("An argument, 4 characters at a time", "10 KB", "100 KB", "1 MB", header=True)
-    for name in ("hermes", "qwen3-coder"):
-        cells = []
+    for name in ("hermes", "qwen3-coder", "harmony", "muse", "gemma4", "lfm2"):
+        cells, record = [], FORMATS[name]
+        markup = Markup(calls=record.calls, tools=tools, channels=record.channels)
         for size in (10_000, 100_000, 1_000_000):
-            syntax = FORMATS[name].calls
-            text = syntax.write(
-                [ToolCall("", "write", json.dumps({"text": (workloads.PROSE * 3)[:size]}))]
-            )
-            turn, began = (
-                Turn(0, Request(), Markup(calls=syntax, tools=tools), []),
-                time.perf_counter(),
-            )
+            arguments = json.dumps({"text": (workloads.PROSE * 3)[:size]})
+            text = record.write_calls([ToolCall("", "write", arguments)])
+            turn, began = Turn(0, Request(), markup, []), time.perf_counter()
             for start in range(0, len(text), 4):
                 turn.write(text[start : start + 4])
             cells.append(f"{(time.perf_counter() - began) * 1000:,.0f} ms")

@@ -15,6 +15,7 @@ SCHEMA = {
     "required": ["input"],
     "additionalProperties": False,
 }
+UNREADABLE = "UNREADABLE_TOOL_RESULT"
 PATCH = "*** Begin Patch\n*** End Patch"
 CALL = f'\n{{"name": "apply_patch", "arguments": {json.dumps({"input": PATCH})}}}\n'
 SCRIPT = "<think>", "Plan.", "</think>", "<tool_call>", CALL, "</tool_call>"
@@ -130,3 +131,33 @@ def test_codex_is_told_of_an_overflow_inside_the_stream(server):
         "response.failed",
         "context_length_exceeded",
     )
+
+
+def test_an_image_in_a_tool_result_becomes_a_note_and_a_warning(saying):
+    server, url = saying("ok"), "data:image/png;base64,AAAA"
+    image = {
+        "type": "image",
+        "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"},
+    }
+    use = {"type": "tool_use", "id": "c", "name": "look", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": [image]}
+    call = {"id": "c", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    in_chat = [{"type": "text", "text": "Seen:"}, {"type": "image_url", "image_url": {"url": url}}]
+    output = [{"type": "input_image", "image_url": url}]
+    chat = [*user("Hi"), {"role": "assistant", "tool_calls": [call]}]
+    chat += [{"role": "tool", "tool_call_id": "c", "content": in_chat}]
+    blocks = [*user("Hi"), {"role": "assistant", "content": [use]}, *user([result])]
+    items = [{"type": "function_call", "call_id": "c", **call["function"]}]
+    items += [{"type": "function_call_output", "call_id": "c", "output": output}]
+    for path, body in (
+        ("/v1/chat/completions", {"messages": chat}),
+        ("/v1/messages", {"messages": blocks, "max_tokens": 9}),
+        ("/v1/responses", {"input": items}),
+    ):
+        status, reply = server.call(path, body)
+        assert (status, [each["type"] for each in reply["warnings"]]) == (200, [UNREADABLE])
+        assert UNREADABLE in json.dumps(server.frames(path, body))
+    tokens = server.call("/tokenize", {"messages": chat})[1]["tokens"]
+    assert "Seen:\n[image_url left out" in server.backend.preparer.tokenizer.decode(tokens)
+    status, reply = server.call("/v1/messages", {"messages": user([image]), "max_tokens": 9})
+    assert status == 400 and "reads only text" in reply["error"]["message"]

@@ -122,3 +122,23 @@ def test_with_thinking_off_every_token_goes_to_the_answer(thinker, off):
     reply = thinker(response_format=SUM, max_tokens=12, **off)
     assert json.loads(reply.choices[0].message.content).keys() == {"sum"}
     assert reply.usage.completion_tokens_details.reasoning_tokens == 0
+
+
+@pytest.mark.large
+@pytest.mark.timeout(900)
+def test_granite_3_reasons_answers_without_its_wrapper_and_calls_tools(runner):
+    if runner == "torch":
+        pytest.skip("in float32 it takes 10 GB")
+    with serving(load_model("ibm-granite/granite-3.3-2b-instruct", runner=runner)) as server:
+        options = {"temperature": 0, "max_tokens": 200}
+        choice = server.choice(
+            user("What is 17 + 25?"), reasoning_effort="low", thinking_token_budget=30, **options
+        )
+        assert reasoning_of(choice) and "42" in choice.message.content
+        assert "<" not in choice.message.content
+        ask = user("What is the weather in Oslo?")
+        first = server.choice(ask, tools=WEATHER, **options)
+        assert calls_of(first) == [("get_weather", '{"city": "Oslo"}')]
+        result = {"role": "tool", "tool_call_id": first.message.tool_calls[0].id, "content": "14 C"}
+        last = server.choice([*ask, first.message.to_dict(), result], tools=WEATHER, **options)
+        assert "14" in last.message.content

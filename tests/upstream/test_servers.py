@@ -48,6 +48,14 @@ def test_the_kind_is_found_out_and_gets_its_own_spelling(gateway, owner, off, bu
     assert budget.items() <= behind.body.items()
 
 
+def test_an_upstream_is_asked_to_keep_the_special_tokens_that_a_format_reads(gateway):
+    text = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>ok"
+    server = gateway(chat_reply(*text), server="vllm", format="harmony")
+    message = server.choice().message
+    assert (message.reasoning_content, message.content) == ("hm", "ok")
+    assert server.upstream.body["skip_special_tokens"] is False
+
+
 def test_a_stated_kind_needs_no_question(gateway, monkeypatch):
     monkeypatch.setenv("KEY", "secret")
     server = gateway(chat_reply("a"), server="azure", api_key_env="KEY")

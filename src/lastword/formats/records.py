@@ -231,6 +231,7 @@ _RECORDS = (
             call_headers=(
                 f"<|channel|>commentary to=functions.{NAME} <|constrain|>json<|message|>",
                 f" to=functions.{NAME}<|channel|>commentary json<|message|>",
+                f" to=functions.{NAME}<|channel|>commentary <|constrain|>json<|message|>",
             ),
         ),
     ),

@@ -99,3 +99,9 @@ def test_a_wrapper_may_open_a_constrained_answer(saying):
     for fields in ({}, BOOLEAN):
         choice = server.choice(**fields)
         assert (reasoning_of(choice), choice.message.content) == ("a", "true")
+
+
+def test_a_spent_budget_also_opens_the_wrapper(saying):
+    server = saying(*"<think>a", *"x" * len("</think><response>"), "b", markers=(), format="granite-3")
+    choice = server.choice(thinking_token_budget=1)
+    assert (reasoning_of(choice), choice.message.content) == ("a", "b")

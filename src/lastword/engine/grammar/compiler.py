@@ -124,6 +124,8 @@ class Grammars:
             return None
         compiled = self._cached(msgspec.json.encode(demand)) if has_grammar else None
         reasoning, encode = markup.reasoning, self._tokenizer.encode_within
+        # Without its wrapper, a model whose thought was cut short goes on with it in the answer.
+        opens_answer = "" if has_grammar else demand.wrapper
         matcher, channels = compiled and compiled.matcher, self._format.channels
         answer, calls = (matcher, None) if demand.binds_answer else (None, matcher)
         if channels and demand.binds_answer:  # Each binds messages of its own.
@@ -137,7 +139,7 @@ class Grammars:
             is_exact=bool(demand.exact_parts),
             encode=self.llg_tokenizer().tokenize_str if compiled else encode,
             opening=encode(reasoning.opening) if reasoning else [],
-            closing=encode(reasoning.closing) if reasoning else [],
+            closing=encode(reasoning.closing + opens_answer) if reasoning else [],
             budget=budget,
             forbidden=[text.encode() for text in forbidden],
             unenforced=compiled.unenforced if compiled else (),
