@@ -158,6 +158,6 @@ def test_an_image_in_a_tool_result_becomes_a_note_and_a_warning(saying):
         assert (status, [each["type"] for each in reply["warnings"]]) == (200, [UNREADABLE])
         assert UNREADABLE in json.dumps(server.frames(path, body))
     tokens = server.call("/tokenize", {"messages": chat})[1]["tokens"]
-    assert "Seen:\n[image_url left out" in server.backend.preparer.tokenizer.decode(tokens)
+    assert "Seen:\n[Image left out" in server.backend.preparer.tokenizer.decode(tokens)
     status, reply = server.call("/v1/messages", {"messages": user([image]), "max_tokens": 9})
     assert status == 400 and "reads only text" in reply["error"]["message"]

@@ -168,7 +168,8 @@ def _readable(part: str | Attachment, role: str) -> str:
         return part
     if role != "tool":
         raise RequestError(f"this model reads only text, not {part.kind}", "messages")
-    return f"[{part.kind} left out: this model reads only text]"
+    # The kind is the caller's own word, which no guard has read, so it stays out of the prompt.
+    return f"[{'Image' if 'image' in part.kind else 'Attachment'} left out: this model reads only text]"
 
 
 def _with_text_apart(messages: Sequence[Message]) -> list[Message]:
