@@ -102,6 +102,8 @@ def test_a_wrapper_may_open_a_constrained_answer(saying):
 
 
 def test_a_spent_budget_also_opens_the_wrapper(saying):
-    server = saying(*"<think>a", *"x" * len("</think><response>"), "b", markers=(), format="granite-3")
+    server = saying(
+        *"<think>a", *"x" * len("</think><response>"), "b", markers=(), format="granite-3"
+    )
     choice = server.choice(thinking_token_budget=1)
     assert (reasoning_of(choice), choice.message.content) == ("a", "b")
