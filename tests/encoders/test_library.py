@@ -7,13 +7,14 @@ import threading
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.numpy import save_file
 
 from lastword import Generator, ModelError, RequestError
 from lastword.encoders.batcher import Batcher
-from lastword.encoders.labeller import Labeller
+from lastword.encoders.labeller import Labeller, tagged_words
 from lastword.runners.encoding import STEP_ROWS, Tokens
 from tests.conftest import EMBEDDER, RERANKER
 from tests.support.encoders import save_encoder, write_modules
@@ -146,6 +147,20 @@ def test_a_real_token_classifier_finds_an_entity_wherever_windows_meet():
     for text, labels in zip(texts, asyncio.run(Labeller(NER).label(texts)), strict=True):
         found = [(each.name, text[each.start : each.end]) for each in labels if each.name != "O"]
         assert found == [("PER", "Angela Merkel"), ("LOC", "New York City")]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("met Ada.", "Ada"), ('met "Ada",', "Ada"), ("met Ada's", "Ada's"), ("met 是Ada", "是Ada")],
+)
+def test_a_name_is_found_though_its_word_has_surer_tokens_outside_it(text, expected):
+    pieces = ["<unk>", "▁met", "▁", "Ada", "是", *".,'s\""]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.Unigram([(each, -1) for each in pieces], 0))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    encoding = tokenizer.encode(text)
+    scores = np.array([[0.01, 0.99] if each == "Ada" else [1, 0] for each in encoding.tokens])
+    words = tagged_words(text, encoding, scores, ["O", "B-PER"])
+    assert [text[word.start : word.end] for _, word in words if word.name == "PER"] == [expected]
 
 
 class Recording:

@@ -6,7 +6,7 @@ A text that is longer than the model's context is read in windows that overlap b
 import weakref
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import groupby, islice
+from itertools import filterfalse, groupby, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,9 @@ from lastword.core.errors import ModelError
 from lastword.encoders.encoder import Encoder, tokenized
 from lastword.runners.encoding import Output, Tokens, labels_of, output_of
 from lastword.settings import EngineSettings
+
+OUTSIDE = "O"
+"""A token classifier's tag for what is in no entity."""
 
 
 class Label(NamedTuple):
@@ -42,7 +45,7 @@ class Labeller:
             raise ModelError(f"{source} is neither a text nor a token classifier")
         self.labels_tokens = output is Output.TOKEN_LOGITS
         self._tags = labels_of(checkpoint)
-        self.names = [tag.removeprefix("B-").removeprefix("I-") for tag in self._tags]
+        self.names = list(map(_name_of, self._tags))
         is_multi_label = checkpoint.config.get("problem_type") == "multi_label_classification"
         self._scores_apart = not self.labels_tokens and (is_multi_label or len(self._tags) == 1)
         self._encoder = Encoder(checkpoint, EngineSettings())
@@ -84,7 +87,8 @@ class Labeller:
     def _entities(self, text: _Text, windows: list[Array]) -> Iterator[Label]:
         """Neighbouring words of one kind are one entity, unless the later is tagged `B-`."""
         entities: list[list[Label]] = []
-        for tag, word in self._words(text, self._stitched(text, windows)):
+        scores = self._stitched(text, windows)
+        for tag, word in tagged_words(text.text, text.encoding, scores, self._tags):
             if entities and entities[-1][-1].name == word.name and not tag.startswith("B-"):
                 entities[-1].append(word)
             else:
@@ -103,19 +107,30 @@ class Labeller:
             scores[start + skipped : start + skipped + len(own)] = own
         return scores
 
-    def _words(self, text: _Text, scores: Array) -> Iterator[tuple[str, Label]]:
-        """Each word with the tag of its most certain token."""
-        offsets, best, tags = (
-            text.encoding.offsets,
-            scores.max(1).tolist(),
-            scores.argmax(1).tolist(),
-        )
-        for _, word in groupby(enumerate(text.encoding.word_ids), lambda pair: pair[1]):
-            tokens = [token for token, _ in word]
-            surest = max(tokens, key=best.__getitem__)
-            start, end = offsets[tokens[0]][0], offsets[tokens[-1]][1]
-            start = end - len(text.text[start:end].lstrip())  # A token may own the space before it.
-            yield (
-                self._tags[tags[surest]],
-                Label(self.names[tags[surest]], best[surest], start, end),
-            )
+
+def tagged_words(
+    text: str, encoding: tokenizers.Encoding, scores: Array, tags: Sequence[str]
+) -> Iterator[tuple[str, Label]]:
+    """Each word with the tag of its most certain token, where any entity outranks `OUTSIDE`.
+
+    To SentencePiece, a word is all that stands between two spaces: `Ada's`, or a Chinese sentence.
+    Its other tokens are often surer to be outside an entity than the name is to be in one.
+    """
+    offsets, best = encoding.offsets, scores.max(1).tolist()
+    chosen = [tags[index] for index in scores.argmax(1).tolist()]
+
+    def is_punctuation(token: int) -> bool:
+        start, end = offsets[token]
+        return chosen[token] == OUTSIDE and not any(map(str.isalnum, text[start:end]))
+
+    for _, word in groupby(enumerate(encoding.word_ids), lambda pair: pair[1]):
+        tokens = [token for token, _ in word]
+        tokens = list(filterfalse(is_punctuation, tokens)) or tokens
+        surest = max(tokens, key=lambda token: (chosen[token] != OUTSIDE, best[token]))
+        start, end = offsets[tokens[0]][0], offsets[tokens[-1]][1]
+        start = end - len(text[start:end].lstrip())  # A token may own the space before it.
+        yield chosen[surest], Label(_name_of(chosen[surest]), best[surest], start, end)
+
+
+def _name_of(tag: str) -> str:
+    return tag.removeprefix("B-").removeprefix("I-")

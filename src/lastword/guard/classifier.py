@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lastword.core.errors import ModelError
 from lastword.core.events import Detection
-from lastword.encoders.labeller import Labeller
+from lastword.encoders.labeller import OUTSIDE, Labeller
 from lastword.guard.detector import Context, found
 from lastword.guard.settings import ModelSettings
 
@@ -16,7 +16,7 @@ class Classifier:
         except ModelError as error:
             raise ModelError(f"cannot load the detector {settings.source}: {error}") from error
         self.labels_tokens, names = self._labeller.labels_tokens, self._labeller.names
-        unflagged = "O" if self.labels_tokens else names[0] if len(names) > 1 else None
+        unflagged = OUTSIDE if self.labels_tokens else names[0] if len(names) > 1 else None
         self._flagged = set(settings.labels or set(names) - {unflagged})
         if unknown := self._flagged - set(names):
             known = ", ".join(dict.fromkeys(names))
