@@ -66,7 +66,13 @@ def replay(path):
                 ends.append(tokens)
             else:
                 missed.append((tokens, reply))
-        cells = (counts[True], counts["wrongly"], counts[False], len(ends), median(ends or [0]))
+        cells = (
+            counts[True],
+            counts["wrongly"],
+            counts[False],
+            len(ends),
+            round(median(ends or [0])),
+        )
         print_row(model, counts[True] + counts[False], *cells)
     for tokens, reply in missed:
         print(f"\nRan to {tokens:,} tokens: {reply['prompt']}\n{reply['text'][-600:]!r}")

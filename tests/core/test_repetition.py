@@ -54,10 +54,12 @@ def test_a_loop_is_cut_after_a_long_run(text):
     assert LEAST <= shown(text) <= 2 * LEAST + 1400
 
 
-def test_a_list_may_reach_a_round_number_but_an_endless_number_is_cut_sooner():
+def test_a_list_may_reach_a_round_number_but_long_numbers_are_cut_sooner():
     assert shown(lines("{n}. Host: a device that connects to a network", 100)) is None
     assert shown(lines("{n}. New Jersey")) < LEAST + 1400
     assert shown("1" + "0" * 9000) < LEAST / 2
+    assert shown("1548086656533, 2505975656533, " * 300) < LEAST / 2
+    assert shown("0," * 9000) >= LEAST
     assert shown("0." + "142857" * 400, "One seventh to 2,400 places") is None
 
 
@@ -122,6 +124,12 @@ def test_a_count_that_was_asked_for_is_allowed(count):
     text, prompt = SENTENCE * int(count.replace(",", "")), f"Write that {count} times."
     assert shown(text, prompt) is None
     assert shown(text * 2, prompt)
+
+
+def test_the_count_of_a_series_is_of_its_terms():
+    terms = "".join(f"{7**n}, " for n in range(20, 30))
+    assert shown(terms * 30, "The first 30 powers of 7?") < 8 * len(terms)
+    assert shown(terms * 30, f"Write this 30 times: {terms}") is None
 
 
 @pytest.mark.parametrize("prompt", ["What happened in 1789?", "Pi is 3.14159", "See 2031-10-12"])

@@ -160,24 +160,25 @@ class MemoryStore:
         return True
 
 
+def redis_client(url: str) -> tuple[Any, type[Exception]]:
+    """A client whose callers queue for its connections, and the error that it raises."""
+    try:
+        import redis.asyncio
+    except ImportError:
+        raise LastwordError("redis is set, so install the extra: pip install '.[redis]'") from None
+    pool = redis.asyncio.BlockingConnectionPool.from_url(
+        url, max_connections=32, timeout=2, socket_timeout=2, socket_connect_timeout=2
+    )
+    return redis.asyncio.Redis.from_pool(pool), redis.RedisError
+
+
 class RedisStore:
     """A caller's records are one hash, `PREFIX:CALLER`, bounded by a share of `maxmemory`."""
 
     def __init__(self, url: str, prefix: str, room: Room) -> None:
-        try:
-            import redis.asyncio
-        except ImportError:
-            raise LastwordError(
-                "redis is set, so install the extra: pip install '.[redis]'"
-            ) from None
+        self._redis, self._failure = redis_client(url)
         self.room = room
         self._prefix = prefix
-        self._failure = redis.RedisError
-        self._redis: Any = redis.asyncio.Redis.from_pool(
-            redis.asyncio.BlockingConnectionPool.from_url(
-                url, max_connections=32, timeout=2, socket_timeout=2, socket_connect_timeout=2
-            )
-        )
         self._script = self._redis.register_script(
             files(__package__).joinpath("stores.lua").read_text()
         )

@@ -11,7 +11,7 @@ from collections import defaultdict
 from typing import Any, Protocol
 
 from lastword import logs
-from lastword.core.errors import LastwordError
+from lastword.backends.stores import redis_client
 
 SEAT_SECONDS = 30.0
 """In Redis a seat lapses after this long unless renewed, so a killed process does not keep it."""
@@ -93,17 +93,7 @@ class RedisLedger:
     """While Redis is down, this process counts by itself: limits loosen, but still hold."""
 
     def __init__(self, url: str) -> None:
-        try:
-            import redis.asyncio
-        except ImportError:
-            raise LastwordError(
-                "redis is set, so install the extra: pip install '.[redis]'"
-            ) from None
-        self._failure = redis.RedisError
-        pool = redis.asyncio.BlockingConnectionPool.from_url(
-            url, max_connections=32, timeout=2, socket_timeout=2, socket_connect_timeout=2
-        )
-        self._redis = redis.asyncio.Redis.from_pool(pool)
+        self._redis, self._failure = redis_client(url)
         self._local = MemoryLedger()
         """It has all of this process's seats, and the buckets of times when Redis was down."""
         self._retry_at = 0.0

@@ -12,6 +12,7 @@ from lastword.core.request import Request
 
 _LARGEST_BLOCK = 256
 _LONG_LIST = 128
+_MOSTLY = 0.75
 _SPARE_REPEATS = 2
 _SPARE_SHARE = 1.25
 """Models count badly, so a run may pass what was expected by a quarter, and by two more."""
@@ -24,7 +25,8 @@ def loop_rule(request: Request) -> Rule | None:
 
 def _patience(run: Run) -> float:
     """How long a run of this kind must be, as a multiple of the rule's length."""
-    if run.cycle.isdecimal():  # It is one endless number, and each digit takes a whole token.
+    is_long_numbers = sum(map(str.isdecimal, run.cycle)) > _MOSTLY * len(run.cycle)
+    if is_long_numbers:  # Each digit usually takes a whole token.
         return 1 / 3
     items = run.cycle.count(COUNTER) * run.length / len(run.cycle)
     # A model often ends a list by itself at a round number, such as 50 or 100.
@@ -68,7 +70,7 @@ class LoopDetector:
     def _is_loop(self, run: Run) -> bool:
         rule, cycle = self._rule, run.cycle
         repeats = run.length / len(cycle)
-        if run.length < rule.min_characters * _patience(run) or repeats < rule.min_repeats:
+        if repeats < rule.min_repeats or run.length < rule.min_characters * _patience(run):
             return False
         is_only_counting = COUNTER in cycle and not any(map(str.isalpha, cycle))
         if is_only_counting:

@@ -21,6 +21,7 @@ _WORD = re.compile(r"[^\W\d]+")
 _NUMBER = re.compile(r"\d+")
 _DIGITS = str.maketrans("", "", "0123456789")
 _WORDS_TRIED = 8
+_LONG_NUMBER = 5
 
 _QUANTITY = re.compile(r"(?<![\d.,/:-])(?:\d{1,3}(?:,\d{3})|\d{1,5})(?!\d|[.,/:-]\d)")
 _YEARS = range(1501, 2100)
@@ -41,7 +42,11 @@ class Expectations:
         plain = _ESCAPE.sub(" ", cycle * 3)
         words, numbers = (set(kind.findall(plain)[1:-1]) for kind in (_WORD, _NUMBER))
         copied = self._copied(words or numbers or {cycle})
-        return max(copied, self._converted(words), self._asked(), self._required())
+        # "The first 30 terms" counts numbers, and a cycle of the model's own can hold many.
+        is_series = not (words or copied)
+        terms = sum(len(number) >= _LONG_NUMBER for number in numbers) if is_series else 1
+        asked = self._asked() // max(1, terms)
+        return max(copied, self._converted(words), asked, self._required())
 
     def _copied(self, words: set[str]) -> int:
         """Words are counted, so that escapes, indentation and line numbers make no difference."""
