@@ -6,7 +6,7 @@ from lastword.checkpoints.adapter import AdaptedCheckpoint, Adapter
 from lastword.checkpoints.checkpoint import Checkpoint
 from lastword.checkpoints.folder import Folder
 from lastword.checkpoints.gguf_names import gguf_source
-from lastword.checkpoints.names import without_hub_host
+from lastword.checkpoints.names import place_and_tag, without_hub_host
 from lastword.checkpoints.safetensors import FolderCheckpoint
 from lastword.core.errors import ModelError
 
@@ -40,7 +40,7 @@ def _open(source: str) -> Checkpoint | Folder:
         )
     source = without_hub_host(source)
     is_here = Path(source).expanduser().exists()
-    place, _, tag = (source, "", "") if is_here else source.partition(":")
+    place, tag = (source, "") if is_here else place_and_tag(source)
     if Path(place).expanduser().is_dir() and tag.lower().endswith(".gguf"):
         return _open_gguf(str(Path(place, tag)))
     if source.lower().endswith(".gguf"):

@@ -28,6 +28,7 @@ from lastword.checkpoints.derived import derived
 from lastword.checkpoints.gguf_blocks import BLOCK_TYPES
 from lastword.checkpoints.gguf_header import Header, read_header
 from lastword.checkpoints.gguf_names import part_names
+from lastword.checkpoints.names import place_and_tag
 from lastword.core.errors import ModelError
 
 VERSION = 5
@@ -66,7 +67,7 @@ class GgufCheckpoint:
 
     def __init__(self, source: str) -> None:
         self.source = source
-        repository, _, name = source.partition(":")
+        repository, name = place_and_tag(source)
         path = Path(source).expanduser()
         self._repository = None if path.exists() or not name else repository
         self._names = part_names(name if self._repository else str(path))

@@ -1,5 +1,6 @@
 """A model's one name, and the other ways to spell it."""
 
+import os
 import re
 from pathlib import Path
 
@@ -14,9 +15,16 @@ def without_hub_host(source: str) -> str:
     return _HUB_HOST.sub("", source)
 
 
+def place_and_tag(source: str) -> tuple[str, str]:
+    """What comes before a colon, and after it. On Windows, a drive's colon is part of the place."""
+    drive, rest = os.path.splitdrive(source)
+    place, _, tag = rest.partition(":")
+    return drive + place, tag
+
+
 def means(typed: str, name: str) -> bool:
     """Whether a user's words cover a name. A repository covers all its GGUF files."""
-    repository, _, file = name.partition(":")
+    repository, file = place_and_tag(name)
     spellings = [name, repository]
     if file:
         spellings.append(f"{repository}:{quantization_of(file)}")

@@ -1,5 +1,7 @@
 """The `lastword` command. Each command imports its own work only when it runs, to start quickly."""
 
+import io
+import sys
 from importlib.metadata import version
 from typing import Annotated
 
@@ -35,7 +37,12 @@ def _main(
         bool, Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    pass
+    if (
+        sys.platform == "win32"
+    ):  # Pipes and files would take a code page that lacks most characters.
+        for stream in (sys.stdin, sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
 
 
 for command in (serve, chat, batch, check):
