@@ -216,7 +216,7 @@ def _cast_to(kind: type[AnyPointer]) -> Callable[[Pointer | int], AnyPointer]:
 
 
 def external(name: str, arity: int) -> Callable[..., int]:
-    """A function on integers that is linked in later, from the tiles."""
+    """A function on integers that is linked in later, from the tiles or the system."""
     # Numba insists on loading what it compiles. Its copy never runs, so any address will do.
     llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi.Py_FatalError, ctypes.c_void_p).value)
     return cast(Any, numba.types.ExternalFunction(name, numba.int64(*[numba.int64] * arity)))

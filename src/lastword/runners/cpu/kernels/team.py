@@ -11,7 +11,7 @@ a task, because its epoch is wrong.
 from llvmlite import ir
 
 from lastword.runners.cpu.kernels import emit
-from lastword.runners.cpu.kernels.emit import I32, I64, Builder
+from lastword.runners.cpu.kernels.emit import I64, Builder
 from lastword.runners.cpu.kernels.language import entry, external, int8s, kernel, primitive, reader
 from lastword.runners.cpu.kernels.vectors import prefetch
 from lastword.runners.cpu.layout import LINE
@@ -30,6 +30,7 @@ IDLE_YIELDS = 6000
 """Offers, a few milliseconds' worth, before an idle helper goes to sleep."""
 
 spin_hint = external("spin_hint", 0)
+sched_yield = external("sched_yield", 0)
 plan_at, stage_at = reader(Plan), reader(Stage)
 
 
@@ -52,11 +53,6 @@ def _subtract(b: Builder, address: Int64Pointer, amount: int) -> None:
 def _replace(b: Builder, address: Int64Pointer, expected: int, value: int) -> bool:
     outcome = b.cmpxchg(emit.pointer(b, I64, address), expected, value, "acq_rel", "acquire")
     return b.extract_value(outcome, 1)
-
-
-@primitive
-def _yield_core(b: Builder) -> None:
-    emit.call(b, "sched_yield", I32)
 
 
 @primitive
@@ -124,7 +120,7 @@ def _work(plan: Plan, thread: int, epoch: int) -> None:
                 return
             spins += 1
             if spins > SPINS:
-                _yield_core()
+                sched_yield()
                 continue
             for _ in range(8):  # Keep memory busy while waiting.
                 prefetch(ahead)
@@ -158,7 +154,7 @@ def assist(address: Int64Pointer, thread: int) -> int:
         epoch = _read(plan.epoch)
         if epoch == joined:
             idle += 1
-            _yield_core()
+            sched_yield()
         else:
             _work(plan, thread, epoch)
             joined, idle = epoch, 0
