@@ -1,10 +1,12 @@
 """Small GGUF files, written here from random models."""
 
 import json
+import ntpath
 import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -14,6 +16,7 @@ from safetensors.numpy import load_file, save_file
 
 from lastword import Generator, ModelError
 from lastword.checkpoints import gguf_config, gguf_tokenizer, open_checkpoint
+from lastword.checkpoints import names as model_names
 from lastword.checkpoints.derived import folder as cache_folder
 from lastword.checkpoints.gguf_blocks import BLOCK_TYPES
 from lastword.checkpoints.gguf_names import gguf_source
@@ -316,3 +319,10 @@ def test_a_pre_tokenizer_splits_words_in_its_own_way(pre, words):
 def test_a_yarn_multiplier_is_not_taken_for_the_amplitude(stored, amplitude):
     fields = {"rope.scaling.type": "yarn", "rope.scaling.yarn_attn_factor": stored}
     assert gguf_config._rope_scaling(fields)["attention_factor"] == amplitude
+
+
+def test_on_windows_a_drive_is_not_taken_for_a_repository(monkeypatch):
+    monkeypatch.setattr(model_names, "os", SimpleNamespace(path=ntpath))
+    assert model_names.place_and_tag(r"C:\models\m.gguf") == (r"C:\models\m.gguf", "")
+    assert model_names.place_and_tag(r"C:\models:Q4_K_M") == (r"C:\models", "Q4_K_M")
+    assert model_names.place_and_tag("someone/model:Q4_K_M") == ("someone/model", "Q4_K_M")
