@@ -132,6 +132,19 @@ def test_a_server_that_would_shorten_a_prompt_or_shift_its_context_is_not_let(ga
     assert server.openai.models.list().data[0].max_model_len == 1000
 
 
+def test_a_suffix_counts_toward_a_prompt_that_would_be_shortened(gateway):
+    def trial(body):
+        if len(body["prompt"] + body.get("suffix", "")) > 1000:
+            return refusal("the input length exceeds the context length", 400)
+        return {"prompt_eval_count": 1}
+
+    server = gateway(lambda: refusal("it was sent", 418), server="ollama")
+    server.upstream.routes["/api/ps"] = {"models": []}
+    server.upstream.routes["/api/generate"] = trial
+    code, body = server.call("/v1/completions", {"prompt": "a", "suffix": "x" * 1000})
+    assert (code, body["error"]["code"]) == (400, "context_length_exceeded")
+
+
 def test_a_server_that_may_have_lost_its_slot_is_told_to_unload(gateway):
     server, told = gateway([30], server="ollama", silence_seconds=0.2), []
     server.upstream.routes["/api/generate"] = lambda body: told.append(body) or {}

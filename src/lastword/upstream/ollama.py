@@ -82,6 +82,7 @@ def _trial(body: Json) -> Json:
         model=body.get("model"),
         messages=messages or None,
         prompt=body.get("prompt"),
+        suffix=body.get("suffix"),
         tools=body.get("tools"),
         think=False if body.get("reasoning_effort") == "none" else None,
         stream=False,
