@@ -117,9 +117,8 @@ def _layer_type(architecture: GgufArchitecture, file: _File, layer: int) -> str 
 def _peculiarities(name: str, config: Json, file: _File) -> Json:
     """What an architecture's files leave out, or say in a way of their own."""
     fields = file.fields
-    has_rope = (
-        fields.get("rope.scaling.finetuned") is not False
-    )  # That is Granite's use of the field.
+    # Granite's files use this field to say whether the model has RoPE at all.
+    has_rope = fields.get("rope.scaling.finetuned") is not False
     match name:
         case "granite" | "granitemoe":
             return {} if has_rope else {"partial_rotary_factor": 0}

@@ -89,9 +89,8 @@ class Guard:
             return
         async with aclosing(source.generate(self.admitted, Control())) as stream:
             async for batch in stream:
-                if (
-                    first
-                ):  # A protocol opens its stream with the usage that comes ahead of all else.
+                if first:
+                    # A protocol opens its stream with the usage that comes ahead of all else.
                     ahead = 1 if batch and isinstance(batch[0], Usage) else 0
                     batch, first = [*batch[:ahead], *first, *batch[ahead:]], []
                 yield with_unchecked(batch, checks.skipped) if checks.skipped else batch

@@ -33,9 +33,8 @@ class Inbox:
         loop = asyncio.get_running_loop()
 
         def receive() -> None:
-            os.set_blocking(
-                self._pipe.fileno(), True
-            )  # uvloop clears this, and a setup can be long.
+            # uvloop makes the pipe non-blocking, and a setup can be too long for one write.
+            os.set_blocking(self._pipe.fileno(), True)
             try:
                 self.latest = self._pipe.recv()
             except (EOFError, OSError):  # The parent has gone, so this process is stopping.
