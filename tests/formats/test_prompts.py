@@ -268,6 +268,21 @@ def test_each_harmony_call_is_a_message_that_its_own_result_follows():
     assert text.count("assistant to=functions.get_weather") == 2 and "analysis<|message|>hm" in text
 
 
+@pytest.mark.parametrize("name", ["gptoss", "gemma4_v10"])
+@pytest.mark.parametrize("turns", [["ab"], ["a", "b"], ["ab", "ba"]])
+@pytest.mark.parametrize("reused", ["call_0", ""])
+def test_a_result_keeps_its_own_tool_where_call_ids_repeat(name, turns, reused):
+    def rendered(id_of):
+        messages = [*HI]
+        for turn, tools in enumerate(turns):
+            calls = [call_body(id_of(turn, each), each, "{}") for each in tools]
+            messages.append({"role": "assistant", "tool_calls": calls})
+            messages += [result(each) | {"tool_call_id": id_of(turn, each)} for each in tools]
+        return prompt(from_corpus(name), messages, tools=[tool("a", {}), tool("b", {})])
+
+    assert rendered(lambda *_: reused) == rendered("call_{}{}".format)
+
+
 def test_gemma_goes_on_with_its_turn_after_a_call_that_had_text():
     messages = [*HI, calling('{"city": "zq1"}', text="zq0"), result("zq2")]
     text = prompt(from_corpus("gemma4_v10"), messages, tools=TOOLS)

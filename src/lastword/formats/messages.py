@@ -8,6 +8,7 @@ show, and since roles must often alternate, such a message is joined to neighbou
 import hashlib
 import json
 import re
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -38,6 +39,7 @@ class TemplateMessages:
         self._as_text = as_text
 
     def of(self, messages: Sequence[Message], tools: list[Json], system_note: str) -> list[Json]:
+        messages = _with_distinct_call_ids(messages)
         if self._format.channels or self._habits.text_follows_results:
             messages = _with_text_apart(messages)
         if self._format.channels and not self._habits.several_calls:
@@ -93,7 +95,8 @@ class TemplateMessages:
         text = "\n".join(_readable(part, message.role) for part in message.parts)
         content = text if message.role in ("system", "assistant") else self._as_text(text)
         entry = {"role": message.role, "content": content}
-        if name := message.name or call_names.get(message.call_id):
+        tool_name = call_names.get(message.call_id) if message.role == "tool" else None
+        if name := message.name or tool_name:
             entry["name"] = self._as_text(name)
         if message.role == "tool":
             entry["tool_call_id"] = self._call_id(message.call_id)
@@ -170,6 +173,31 @@ def _readable(part: str | Attachment, role: str) -> str:
         raise RequestError(f"this model reads only text, not {part.kind}", "messages")
     # The kind is the caller's own word, which no guard has read, so it stays out of the prompt.
     return f"[{'Image' if 'image' in part.kind else 'Attachment'} left out: this model reads only text]"
+
+
+def _with_distinct_call_ids(messages: Sequence[Message]) -> list[Message]:
+    """Some servers number calls from 0 in every turn, or give no ids, and a result goes by its id.
+
+    Results answer the latest calls that have their id, in order.
+    """
+    uses: Counter[str] = Counter()
+    unanswered: dict[str, deque[str]] = {}
+    distinct = []
+    for message in messages:
+        if message.calls:
+            unanswered |= {call.id: deque() for call in message.calls}
+            calls = []
+            for call in message.calls:
+                uses[call.id] += 1
+                own_id = call.id if uses[call.id] == 1 else f"{call.id}_{uses[call.id]}"
+                unanswered[call.id].append(own_id)
+                calls.append(replace(call, id=own_id))
+            distinct.append(replace(message, calls=tuple(calls)))
+        elif message.role == "tool" and (ids := unanswered.get(message.call_id)):
+            distinct.append(replace(message, call_id=ids.popleft() if len(ids) > 1 else ids[0]))
+        else:
+            distinct.append(message)
+    return distinct
 
 
 def _with_text_apart(messages: Sequence[Message]) -> list[Message]:
