@@ -124,7 +124,7 @@ class Grammars:
             return None
         compiled = self._cached(msgspec.json.encode(demand)) if has_grammar else None
         reasoning, encode = markup.reasoning, self._tokenizer.encode_within
-        # Without its wrapper, a model whose thought was cut short goes on with it in the answer.
+        # A forced closing runs on into the answer's wrapper, as the model's own would.
         opens_answer = "" if has_grammar else demand.wrapper
         matcher, channels = compiled and compiled.matcher, self._format.channels
         answer, calls = (matcher, None) if demand.binds_answer else (None, matcher)
