@@ -11,7 +11,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from benchmarks import chart
 from benchmarks.harness import LASTWORD, at_once, print_row, started, timed
 from benchmarks.limits import Limits, ceiling
 from benchmarks.workloads import SUITES
@@ -72,7 +71,7 @@ def verdict(ratio, target):
     return f"{ratio:.2f}× ({'meets' if ratio >= target else 'MISSES'} {target}×)"
 
 
-def raw_rates(options, bars):
+def raw_rates(options):
     """Prompts are 256 random tokens. Decode time is a run's time, less that of a run of one token."""
     rng, limits = random.Random(0), Limits(options.model, options.instruction_set)
 
@@ -106,7 +105,6 @@ def raw_rates(options, bars):
         )
         share = f"{rates[US] / top:.0%} ({bandwidth / 1e9:.0f} GB/s, {products / 1e9:,.0f} G products/s)"
         print_row(name, *(f"{value:,.0f}" for value in rates.values()), *ratios, share)
-        bars += [(name, peer, rates[US] / rates[peer]) for peer in peers]
 
 
 def summary(timings, server):
@@ -119,7 +117,7 @@ def summary(timings, server):
     )
 
 
-def served(options, suite, bars):
+def served(options, suite):
     print_row(
         "Work (ours / theirs)",
         "Seconds",
@@ -146,8 +144,6 @@ def served(options, suite, bars):
         print_row(
             workload.name, *cells, verdict(ratio, workload.target) if LLAMA in running else ""
         )
-        if suite == "targets" and LLAMA in running:
-            bars.append((workload.name, LLAMA, ratio))
 
 
 def library(options):
@@ -198,27 +194,19 @@ def main():
     )
     parser.add_argument("--only", default="", help="run the workloads whose names hold this")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--chart", help="an SVG file to draw")
     options = parser.parse_args()
     if bool(options.llama_server) != bool(options.gguf) or bool(options.openvino_python) != bool(
         options.openvino_model
     ):
         sys.exit("each peer needs both its program and its model")
-    bars = []
     for suite in options.suites:
         print(f"\n{options.model}, {machine.cores()} threads: {suite}\n")
         if suite == "raw":
-            raw_rates(options, bars)
+            raw_rates(options)
         elif suite == "library":
             library(options)
         else:
-            served(options, suite, bars)
-    if options.chart and bars:
-        chart.draw(
-            options.chart,
-            f"{options.model.rpartition('/')[2]}, 8-bit, {machine.cores()} cores",
-            bars,
-        )
+            served(options, suite)
 
 
 if __name__ == "__main__":
