@@ -74,16 +74,17 @@ def expand_panel(
     for part in range(parts):
         panel = (expert * groups + index) * parts + part
         _affine(op.matrix, panel, source, rows, products + part * COLUMNS, 2 * COLUMNS, False)
+    # In one loop, a row's chain of steps is too long for the processor to start on the next row's.
+    for half in range(2 * rows):
+        row, lane = half >> 1, (half & 1) * LANES
+        gate, up = products + row * 2 * COLUMNS, splat(1.0)
+        if op.paired:
+            up = load(gate, COLUMNS + lane)
+        elif op.factors:
+            up = load(op.factors, row * op.factors_width + index * COLUMNS + lane)
+        store(gate, lane, _activate(op.activation, load(gate, lane), up))
     for row in range(rows):
-        gate = products + row * 2 * COLUMNS
-        low = high = splat(1.0)
-        if op.paired or op.factors:
-            up = (
-                gate + COLUMNS
-                if op.paired
-                else op.factors + row * op.factors_width + index * COLUMNS
-            )
-            low, high = load(up, 0), load(up, LANES)
-        low = _activate(op.activation, load(gate, 0), low)
-        high = _activate(op.activation, load(gate, LANES), high)
-        quantize_bytes(op.target + (first + row) * groups + index, low, high)
+        inner = products + row * 2 * COLUMNS
+        quantize_bytes(
+            op.target + (first + row) * groups + index, load(inner, 0), load(inner, LANES)
+        )
