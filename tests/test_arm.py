@@ -13,7 +13,7 @@ import torch
 
 from lastword.runners.cpu.instructions import INSTRUCTION_SETS
 from lastword.runners.cpu.native import object_file
-from lastword.runners.cpu.operations import CORE
+from lastword.runners.cpu.plan import CORE
 from tests.support import tiny
 
 pytestmark = [pytest.mark.arm, pytest.mark.timeout(1200)]

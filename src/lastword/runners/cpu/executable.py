@@ -11,7 +11,7 @@ import numpy as np
 from lastword.runners import memory
 from lastword.runners.cpu.layout import LINE
 from lastword.runners.cpu.native import Kernels
-from lastword.runners.cpu.operations import Plan, Stage
+from lastword.runners.cpu.plan import Plan, Stage
 from lastword.runners.cpu.pointers import WORD, BytePointer, Int64Pointer, Region, stored
 from lastword.runners.cpu.program import Program, Scheduled
 from lastword.runners.cpu.threads import Team

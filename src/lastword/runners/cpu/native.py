@@ -18,7 +18,7 @@ from lastword.checkpoints.derived import derived
 from lastword.core.errors import ModelError
 from lastword.runners.cpu.instructions import InstructionSet
 from lastword.runners.cpu.layout import MATRICES
-from lastword.runners.cpu.operations import CORE, LIBRARIES, LIBRARY_OF
+from lastword.runners.cpu.plan import CORE, LIBRARIES, LIBRARY_OF
 
 
 class Kernels:
@@ -88,7 +88,7 @@ def object_file(isa: InstructionSet, library: str, triple: str) -> Path:
     others = {
         m for name, modules in LIBRARIES.items() if name not in (CORE, library) for m in modules
     }
-    sources = [here / name for name in ("layout.py", "pointers.py", "operations.py")]
+    sources = [here / name for name in ("layout.py", "pointers.py", "operations.py", "plan.py")]
     sources += [path for path in sorted(here.glob("kernels/**/*.py")) if path.stem not in others]
     inputs = (isa, triple, MATRICES, version("numba"), [s.read_bytes() for s in sources])
     build = functools.partial(_compile, [isa.name, library, triple])

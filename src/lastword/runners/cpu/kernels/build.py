@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 
 from lastword.runners.cpu.instructions import INSTRUCTION_SETS, InstructionSet
 from lastword.runners.cpu.kernels import language, tiles
-from lastword.runners.cpu.operations import CORE, LIBRARIES
+from lastword.runners.cpu.plan import CORE, LIBRARIES
 
 
 def optimized(isa: InstructionSet, triple: str, library: str = CORE) -> tuple[Any, Any]:

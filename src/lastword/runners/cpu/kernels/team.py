@@ -15,7 +15,7 @@ from lastword.runners.cpu.kernels.emit import I64, Builder
 from lastword.runners.cpu.kernels.language import entry, external, int8s, kernel, primitive, reader
 from lastword.runners.cpu.kernels.vectors import prefetch
 from lastword.runners.cpu.layout import LINE
-from lastword.runners.cpu.operations import Plan, Stage
+from lastword.runners.cpu.plan import Plan, Stage
 from lastword.runners.cpu.pointers import WORD, BytePointer, Int64Pointer
 
 STAGE_WORDS = len(Stage._fields)
