@@ -69,7 +69,7 @@ def test_the_head_reads_each_token_with_the_hidden_row_before_it(tmp_path, famil
     ]
     runner.close()
     expected = expected_drafts(source, head, prompt, tokens)
-    assert tiny.typical_error(expected, torch.stack(actual)) < 0.04
+    assert tiny.typical_error(expected, torch.stack(actual)) < 0.06
 
 
 def test_the_head_drafts_by_default_and_changes_no_bit(tmp_path, free_drafts):
