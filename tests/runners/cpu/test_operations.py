@@ -32,6 +32,8 @@ from lastword.runners.interface import Segment
 
 F = FloatPointer.to
 ROWS = 11
+ROUNDING = 1 / 120
+"""Half a step of an 8-bit row. With AVX2, its steps can be twice as large."""
 
 
 @pytest.fixture
@@ -83,9 +85,9 @@ def test_norms_scales_and_caps(normal):
     x, gains, before = normal(ROWS, 64), normal(64), normal(ROWS, 64)
     target, read = byte_rows(64)
     run(ops.Normalize(F(x), target, norm_of(gains)), ROWS)
-    assert_close(read(), rms_norm(x) * gains, 1 / 250)
+    assert_close(read(), rms_norm(x) * gains, ROUNDING)
     run(ops.Normalize(F(x), target, norm_of(gains)._replace(gains=NO_FLOATS)), ROWS)
-    assert_close(read(), x, 1 / 250)
+    assert_close(read(), x, ROUNDING)
     for add in (True, False):
         run(ops.AddNormalized(F(x), F(after := before.copy()), norm_of(gains), add), ROWS)
         assert_close(after, rms_norm(x) * gains + (before if add else 0))
@@ -102,7 +104,7 @@ def test_gated_norm(normal, gates_first):
     expected = (rms_norm(x * gates) if gates_first else rms_norm(x) * gates) * gains
     norm = norm_of(gains, 32)
     run(ops.GatedNormalize(F(rows), F(rows) + 96, 192, 3, norm, gates_first, target), ROWS * 3)
-    assert_close(read(), expected.reshape(ROWS, 96), 1 / 250)
+    assert_close(read(), expected.reshape(ROWS, 96), ROUNDING)
 
 
 def routes_for(count, chosen):
@@ -267,7 +269,7 @@ def test_convolution(normal, gated):
         return ops.Convolve(F(rows), 864, 288, 4, F(weights), F(biases), states, *gates)
 
     run_with_drafts(convolve, rows, 2, layout.convolution_bytes(4))
-    assert_close(read() if gated else rows[:, 0], expected, 1 / 250 if gated else 2e-5)
+    assert_close(read() if gated else rows[:, 0], expected, ROUNDING if gated else 2e-5)
 
 
 def test_recall(normal):
@@ -283,7 +285,7 @@ def test_recall(normal):
         return ops.Recall(F(embeddings), F(hidden), norm_of(gains), states, target)
 
     run_with_drafts(recall, hidden, 1, layout.recall_bytes(64))
-    assert_close(read(), np.hstack([embeddings, before]), 1 / 250)
+    assert_close(read(), np.hstack([embeddings, before]), ROUNDING)
 
 
 @pytest.mark.parametrize("is_delta_rule", [True, False])
