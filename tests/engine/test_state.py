@@ -6,8 +6,10 @@ from itertools import count
 
 import pytest
 
-from lastword import Generator, ModelError
+from lastword import Generator
+from lastword.engine.drafts.acceptance import Acceptance
 from lastword.engine.drafts.draft import Draft
+from lastword.engine.drafts.lookahead import Lookahead
 from lastword.engine.sequence import Sequence
 from tests.conftest import load_model
 from tests.support import tiny
@@ -148,10 +150,28 @@ def test_the_state_counts_against_the_budget(start):
     assert max(block for each in generator.segments for block in each.state) < capacity.block_count
 
 
-def test_a_hybrid_can_be_drafted_for_but_cannot_draft(start, source, free_drafts):
+def test_a_hybrid_can_be_drafted_for(start, source, free_drafts):
     alone = start("lfm 3").generate(SHARED, max_tokens=60, **OPTIONS)
     drafted = start("lfm 3", draft=source("gpt-oss"))
     assert drafted.generate(SHARED, max_tokens=60, **OPTIONS).logprobs == alone.logprobs
     assert any(segment.drafts for segment in drafted.segments)
-    with pytest.raises(ModelError, match="cannot be rolled back"):
-        start("gpt-oss", draft=source("lfm 3"))
+
+
+@pytest.mark.parametrize("family", ["qwen 3.5 MoE", "lfm 3", "gpt-oss"])
+def test_a_draft_model_takes_back_its_rejected_tokens(
+    start, source, family, free_drafts, monkeypatch
+):
+    """A model drafts for itself, so it is wrong only where a mistake is planted."""
+    choose, draws, mistakes, outcomes = Lookahead.choose, count(), [], []
+
+    def sometimes_wrong(*arguments, **options):
+        token = choose(*arguments, **options)
+        mistakes.append(next(draws) % 7 == 3)
+        return token ^ 1 if mistakes[-1] and token < 300 else token
+
+    monkeypatch.setattr(Lookahead, "choose", sometimes_wrong)
+    monkeypatch.setattr(Sequence, "own_draft", lambda *_: Draft())
+    monkeypatch.setattr(Acceptance, "record", lambda *_, accepted: outcomes.append(accepted))
+    drafted = start(family, draft=source(family)).generate(SHARED, max_tokens=120, **OPTIONS)
+    assert drafted.token_ids == start(family).generate(SHARED, max_tokens=120, **OPTIONS).token_ids
+    assert 0 < outcomes.count(False) <= sum(mistakes) and outcomes.count(True) > 50

@@ -94,10 +94,7 @@ def _prepare_draft(
 
     def start(drafted_for: Runner) -> DraftModel:
         runner = prepared.start()
-        # A draft model goes back over several of its own steps, which a recurrent state cannot.
-        if runner.capacity.state_blocks or not (
-            runner.capacity.paged and drafted_for.capacity.paged
-        ):
+        if not (runner.capacity.paged and drafted_for.capacity.paged):
             runner.close()
             raise ModelError(f"{pairing}: one keeps a state that cannot be rolled back")
         return DraftModel(runner, size, settings.prefix_cache_tokens)

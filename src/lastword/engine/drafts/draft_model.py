@@ -41,13 +41,21 @@ class DraftModel(PassDrafter):
         follower.computed = max(follower.computed, self._pool.adopt(table, sequence.tokens))
 
     def _segment(self, follower: Follower, most: int) -> Segment | None:
-        table = self._tables[follower.sequence.id]
-        tokens = [token if self._is_shared(token) else 0 for token in follower.uncomputed(most)]
-        kept = min(follower.computed, follower.known - 1)  # Its window may go back to here.
-        if not self._pool.grow(table, follower.computed + len(tokens), kept):
+        sequence, start, drafts = follower.sequence, follower.computed, 0
+        if follower.draft.tokens:
+            # A recurrent state can go back only within its last segment, so that holds every draft.
+            if self.runner.capacity.state_blocks:
+                start = follower.known
+            tokens = follower.draft.tokens[start - follower.known :]
+            drafts = len(tokens)
+        else:
+            tokens = sequence.tokens[start : start + most]
+        table, end = self._tables[sequence.id], start + len(tokens)
+        kept = min(start, follower.known - 1)  # Its window may go back to here.
+        if len(tokens) > most or not self._pool.grow(table, end, kept):
             return None
-        wanted = 1 if len(tokens) == follower.behind else 0
-        return table.segment(tokens, follower.computed, wanted, follower.sequence.id)
+        tokens = [token if self._is_shared(token) else 0 for token in tokens]
+        return table.segment(tokens, start, 1 if end >= follower.known else 0, sequence.id, drafts)
 
     def _is_shared(self, token: int) -> bool:
         return token < self._vocabulary_size

@@ -39,15 +39,12 @@ class Follower:
     def behind(self) -> int:
         return self.known + len(self.draft.tokens) - self.computed
 
-    def uncomputed(self, most: int) -> list[int]:
-        real = self.sequence.tokens[self.computed : self.computed + most]
-        return (real + self.draft.tokens[max(0, self.computed - self.known) :])[:most]
-
 
 class PassDrafter(ABC):
     def __init__(self, predict: Predict, capacity: Capacity) -> None:
         self._predict = predict
         self._max_rows = capacity.max_rows
+        self._max_draft = min(MAX_DRAFT, capacity.max_drafts)
         self._context = min(capacity.context, capacity.long_rope_after or capacity.context)
         self._followers: dict[int, Follower] = {}
         self._acceptance = Acceptance()
@@ -58,7 +55,7 @@ class PassDrafter(ABC):
     ) -> float:
         """Replace those drafts that this model can better, and return the time that it took."""
         self._acceptance.forget_a_little()
-        limits = {sequence: min(limit, MAX_DRAFT) for sequence, limit in limits.items()}
+        limits = {sequence: min(limit, self._max_draft) for sequence, limit in limits.items()}
         growing = [
             self._follow(sequence)
             for sequence, draft in drafts.items()
@@ -149,7 +146,7 @@ class PassDrafter(ABC):
         logits = self._predict(list(segments.values()))
         logits.prefetch_draws(())
         for follower, segment in segments.items():
-            follower.computed += len(segment.tokens)
+            follower.computed = segment.start + len(segment.tokens)
         growing = []
         for row, follower in enumerate(each for each in segments if segments[each].wanted):
             draft = follower.draft

@@ -101,7 +101,7 @@ class Batch:
         next_wanted, next_other = 0, int(self._counts[1])
         for run, segment in zip(self._runs, segments, strict=False):
             count = len(segment.tokens)
-            assert segment.state and segment.drafts <= min(MAX_DRAFTS, count - 1)
+            assert segment.state and segment.drafts <= min(MAX_DRAFTS, count)
             run[:] = (
                 len(order),
                 count,
