@@ -106,9 +106,9 @@ def test_a_key_sees_and_uses_only_its_models(keyed):
 @pytest.mark.parametrize(("allowed", "usable"), [(["a"], ["a"]), (["*"], ["a", "b"]), ([], [])])
 def test_names_that_are_passed_on_are_allowed_singly_or_all_together(keyed, allowed, usable):
     listing = {"data": [{"id": "a"}, {"id": "b"}]}
-    server = keyed(lambda: web.json_response(listing), ["*", "big"], models=allowed)
+    server = keyed(chat_reply("a"), ["*", "big"], models=allowed)
+    server.upstream.routes["/v1/models"] = listing
     assert [model.id for model in server.openai.models.list()] == usable
-    server.upstream.reply = chat_reply("a")
     assert [name for name in ("a", "b", "big") if ask(server, model=name)[0] == 200] == usable
 
 

@@ -179,11 +179,12 @@ def test_a_lost_count_of_chinese_is_estimated_by_its_characters(gateway):
     assert 350 <= counts.prompt_tokens <= 450
 
 
-def test_a_calls_signature_makes_the_round_trip_through_every_protocol(gateway):
+@pytest.mark.parametrize("cache", [{}, {"cache": {}}])
+def test_a_calls_signature_makes_the_round_trip_through_every_protocol(gateway, cache):
     signed = {"extra_content": {"google": {"thought_signature": "sig"}}}
     reply = [call('{"n":1}', "f", index=0, id="c", **signed), delta(finish="stop"), usage(), DONE]
     detectors = {"w": {"kind": "words", "words": ["secret"], "action": "redact"}}
-    server = gateway(reply, {"detectors": detectors}, detectors={"output": ["w"]})
+    server = gateway(reply, {"detectors": detectors, **cache}, detectors={"output": ["w"]})
 
     def sent_back():
         return server.upstream.body["messages"][1]["tool_calls"][0]["extra_content"]

@@ -108,7 +108,7 @@ class Upstream(Model):
         body["messages"] = [sorted(message.items()) for message in body.get("messages", ())]
         origin = request.envelope.origin
         headers = {**origin.passed, **setup.dialect.headers(request)}
-        own = (request.text_stops, request.generation.include_stop, headers, origin.protocol)
+        own = (request.text_stops, request.generation.include_stop, headers)
         return setup.settings, sorted(body.items()), own, request.generation.repetition_detection
 
     async def count_tokens(self, request: Request) -> int:
