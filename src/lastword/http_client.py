@@ -74,8 +74,14 @@ class Client:
                 response = await session.request(
                     method, url, data=data, headers=headers, proxy=proxy, allow_redirects=False
                 )
-            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
-                if not (_was_reused.get() and time.monotonic() - began < _ROUND_TRIP_SECONDS):
+            except aiohttp.ClientError as error:
+                if session.closed:
+                    raise Closed from error
+                was_dropped = isinstance(
+                    error, aiohttp.ServerDisconnectedError | aiohttp.ClientOSError
+                )
+                at_once = time.monotonic() - began < _ROUND_TRIP_SECONDS
+                if not (was_dropped and at_once and _was_reused.get()):
                     raise
                 began = -math.inf  # Once is enough.
             else:
