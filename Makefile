@@ -7,7 +7,7 @@ serve: .venv/installed
 	$(BIN)/lastword serve $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-large: .venv/installed-dev
 	$(BIN)/pytest -m large $(ARGS)

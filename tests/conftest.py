@@ -1,3 +1,5 @@
+import gc
+import os
 import shutil
 import subprocess
 from contextlib import ExitStack
@@ -7,6 +9,7 @@ from unittest.mock import Mock
 import pytest
 from hypothesis import settings
 
+from lastword import logs
 from lastword.engine.drafts import passes
 from lastword.engine.drafts.step_time import StepTime
 from lastword.engine.loader import load
@@ -26,6 +29,27 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=300
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Each worker keeps to its own cores. Two engines that spin on the same ones slow each other."""
+    if (worker := getattr(config, "workerinput", None)) and hasattr(os, "sched_setaffinity"):
+        cores, number = sorted(os.sched_getaffinity(0)), int(worker["workerid"].removeprefix("gw"))
+        os.sched_setaffinity(0, cores[number :: worker["workercount"]] or cores)
+
+
+def pytest_collection_finish():
+    """Closing a model collects garbage, which would walk all of torch and transformers each time."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def restored_logging(monkeypatch):
+    """A command that is run in this process points the log at a stream that it then closes."""
+    monkeypatch.setattr(logs.LOGGER, "handlers", [])
+    level = logs.LOGGER.level
+    yield
+    logs.LOGGER.setLevel(level)
 
 
 def load_model(source, **options):

@@ -318,7 +318,7 @@ def test_a_pre_tokenizer_splits_words_in_its_own_way(pre, words):
 @pytest.mark.parametrize(("stored", "amplitude"), [(0.878, None), (1.25, 1.25)])
 def test_a_yarn_multiplier_is_not_taken_for_the_amplitude(stored, amplitude):
     fields = {"rope.scaling.type": "yarn", "rope.scaling.yarn_attn_factor": stored}
-    assert gguf_config._rope_scaling(fields)["attention_factor"] == amplitude
+    assert gguf_config._rope_scaling(fields).get("attention_factor") == amplitude
 
 
 def test_on_windows_a_drive_is_not_taken_for_a_repository(monkeypatch):

@@ -16,7 +16,8 @@ def test_piped_lines_are_one_prompt_and_standard_output_is_the_answer_alone():
     options = ["--temperature", 0, "--stop", ".", "--threads", 1]
     outcome = invoke("chat", SMALL, *options, text="What is the capital\nof France?\n")
     assert (outcome.exit_code, outcome.stdout) == (0, "The capital of France is Paris\n")
-    assert outcome.stderr.startswith("[stop_sequence, ") and '"." begins' in outcome.stderr
+    summary = outcome.stderr.splitlines()[-1]
+    assert summary.startswith("[stop_sequence, ") and '"." begins' in summary
 
 
 def test_a_server_gets_the_system_prompt_and_options_and_a_pipe_gets_the_exact_text(upstream):

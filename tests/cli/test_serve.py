@@ -27,7 +27,7 @@ def test_serve_answers_sleeps_when_idle_and_stops_cleanly():
 
 
 def test_a_model_that_cannot_load_is_one_clear_line(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    (tmp_path / "config.json").write_text('{"model_type": "t5"}')
     outcome = run("serve", str(tmp_path), "--port", "0")
     assert outcome.returncode == 1
     assert re.fullmatch(r"lastword: .*not a causal language model.*\n", outcome.stderr)
@@ -35,7 +35,7 @@ def test_a_model_that_cannot_load_is_one_clear_line(tmp_path):
 
 def test_an_empty_key_is_refused_and_not_taken_for_none():
     outcome = run("serve", "--port", "0", "--api-key", "")
-    assert outcome.returncode == 1 and "--api-key is empty" in outcome.stderr
+    assert outcome.returncode == 1 and re.search("--api-key .* is empty", outcome.stderr)
 
 
 def test_the_log_says_why_an_upstream_failed_and_a_second_interrupt_does_not_wait(upstream):

@@ -77,6 +77,6 @@ def test_the_policies_of_both_apply(chain):
 def test_a_key_never_falls_back_to_a_model_that_it_may_not_use(chain, monkeypatch):
     monkeypatch.setenv("NARROW", "k")
     keys = {"narrow": {"key_env": "NARROW", "models": ["model"]}}
-    server = chain(status(503), chat_reply("ok"), keys=keys)
+    server = chain(status(503), chat_reply("ok"), key_tables=keys)
     code, _ = server.call(CHAT, {"model": "model", "messages": HI}, {"Authorization": "Bearer k"})
     assert code == 503 and not server.behind[1].requests

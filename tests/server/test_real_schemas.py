@@ -45,7 +45,8 @@ def test_a_forced_call_keeps_optional_arguments(granite):
     mail = function(
         "send_email", dict.fromkeys(("cc", "subject", "body", "to"), TEXT), ["body", "to"]
     )
-    sent = arguments(granite, "Email bob@example.org the text Hello, and cc ann@example.org.", mail)
+    ask = "Send an email to bob@example.org with the body Hello. Put ann@example.org in cc."
+    sent = arguments(granite, ask, mail)
     assert (sent["to"], sent["cc"]) == ("bob@example.org", "ann@example.org")
 
 

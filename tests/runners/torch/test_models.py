@@ -97,12 +97,13 @@ def test_a_sequence_that_loses_its_place_is_computed_again(tmp_path, name):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_cpu_runners_families_are_paged_and_match(tmp_path, family, caplog):
+def test_the_cpu_runners_families_match_and_are_paged_unless_recurrent(tmp_path, family, caplog):
     caplog.set_level(logging.INFO, "lastword")
     source = saved(tmp_path, *FAMILIES[family])
     actual = tiny.our_logits(source, tiny.TOKENS, chunk=50, runner="torch", device="cpu")
     assert tiny.relative_error(tiny.expected_logits(source, tiny.TOKENS), actual) < 1e-4
-    assert "mode=paged" in caplog.text
+    is_recurrent = family.startswith(("qwen 3.5", "lfm", "granite 4 H", "nemotron"))
+    assert ("mode=paged" in caplog.text) != is_recurrent
 
 
 @pytest.mark.parametrize("name", MODELS)
