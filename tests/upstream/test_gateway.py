@@ -259,7 +259,7 @@ def test_a_shared_prefix_keeps_to_one_replica_until_that_is_busy(stack, upstream
 
     assert len(set(map(ask, range(10)))) == 1
     for each in pair:
-        each.reply.insert(0, 0.3)
+        each.reply.insert(0, 1.5)
     with ThreadPoolExecutor(16) as pool:
         assert 5 <= list(pool.map(ask, range(16))).count("a") <= 11
 

@@ -100,9 +100,9 @@ class Attempt:
 
     async def batches(self) -> Stream:
         """The first holds something to show. Any failure is raised, even after that."""
-        overseer = (await self._replica.identify(self._link)).overseer
-        self._replica.load += 1
+        self._replica.load += 1  # Before any wait, or a whole burst would choose this replica.
         try:
+            await self._replica.identify(self._link)
             async with AsyncExitStack() as stack:
                 response, reader = await self._open(stack)
                 self.reader = reader
@@ -118,6 +118,7 @@ class Attempt:
                 yield batch
             raise reader.failure
         except errors.Interrupted as error:
+            overseer = self._replica.server.overseer
             if overseer and error.status == 504:
                 await overseer.recover(self._link, self._model)
             raise
