@@ -11,9 +11,10 @@ import tokenizers
 import torch
 import transformers
 from safetensors.numpy import save_file
+from tokenizers import Tokenizer
 
 from lastword import Generator, ModelError, RequestError
-from lastword.encoders.batcher import Batcher
+from lastword.encoders.batcher import Batcher, Text
 from lastword.encoders.labeller import Labeller, tagged_words
 from lastword.runners.encoding import STEP_ROWS, Tokens
 from tests.conftest import EMBEDDER, RERANKER
@@ -120,6 +121,14 @@ class TestSentenceTransformersFiles:
         )
         assert ours == pytest.approx(pool(theirs).numpy(), abs=0.08)
 
+    def test_token_ids_get_no_prompt_so_none_of_them_is_left_out(self, folder):
+        pooling = ("Pooling", {"pooling_mode": "mean", "include_prompt": False})
+        prompts = {"prompts": {"query": "q: "}, "default_prompt_name": "query"}
+        write_modules(folder, pooling, config_sentence_transformers=prompts)
+        ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode("a b c").ids
+        theirs = last_states(folder, "a b c").mean(0).numpy()
+        assert self.embed(folder, [ids]) == pytest.approx(theirs, abs=0.08)
+
     def test_dense_normalize_dimensions_and_length(self, folder):
         modules = (
             ("Pooling", {"pooling_mode": "cls"}),
@@ -186,7 +195,9 @@ def run_together(*jobs, cancel=None):
 
     async def run():
         tasks = [
-            asyncio.ensure_future(batcher.run(caller, [Tokens(np.full(size, id_), None)] * n, len))
+            asyncio.ensure_future(
+                batcher.run(caller, [Text(Tokens(np.full(size, id_), None), len)] * n)
+            )
             for caller, id_, n, size in jobs
         ]
         await asyncio.sleep(0)

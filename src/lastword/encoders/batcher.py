@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from lastword import logs
 from lastword.checkpoints.checkpoint import Array
@@ -18,10 +19,15 @@ from lastword.core.errors import RequestError
 from lastword.runners.encoding import STEP_ROWS, EncoderRunner, Tokens
 
 
+class Text(NamedTuple):
+    tokens: Tokens
+    reduce: Callable[[Array], Array]
+    """It is given the text's rows, and must copy what it keeps."""
+
+
 @dataclass(eq=False)
 class _Job:
-    texts: Sequence[Tokens]
-    reduce: Callable[[Array], Array]
+    texts: Sequence[Text]
     taken: int = 0
     results: list[Array] = field(default_factory=list)
     future: Future[list[Array]] = field(default_factory=Future)
@@ -52,13 +58,11 @@ class Batcher:
         with self._changed:
             return sum(map(len, self._waiting.values()))
 
-    async def run(
-        self, caller: str, texts: Sequence[Tokens], reduce: Callable[[Array], Array]
-    ) -> list[Array]:
-        """`reduce` is given each text's rows, and must copy what it keeps. Cancelling drops the rest."""
+    async def run(self, caller: str, texts: Sequence[Text]) -> list[Array]:
+        """Cancelling drops the texts that have not been run."""
         if not texts:
             return []
-        job = _Job(texts, reduce)
+        job = _Job(texts)
         with self._changed:
             if self._is_closed:
                 raise _stopped()
@@ -85,8 +89,8 @@ class Batcher:
                 job.settle(_stopped())
         self._runner.close()
 
-    def _next_step(self) -> list[tuple[_Job, Tokens]] | None:
-        step: list[tuple[_Job, Tokens]] = []
+    def _next_step(self) -> list[tuple[_Job, Text]] | None:
+        step: list[tuple[_Job, Text]] = []
         rows = 0
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._is_closed)
@@ -97,7 +101,7 @@ class Batcher:
                 job = jobs[0]
                 if not job.future.done():
                     text = job.texts[job.taken]
-                    rows += len(text.ids)
+                    rows += len(text.tokens.ids)
                     if step and rows > STEP_ROWS:
                         break
                     step.append((job, text))
@@ -110,11 +114,11 @@ class Batcher:
                     self._waiting[caller] = jobs
         return step
 
-    def _run(self, step: list[tuple[_Job, Tokens]]) -> None:
+    def _run(self, step: list[tuple[_Job, Text]]) -> None:
         """If a step fails, each text is tried alone, so that one request cannot fail another."""
         try:
-            outputs = self._runner.forward([text for _, text in step]) if step else []
-            results = [job.reduce(rows) for (job, _), rows in zip(step, outputs, strict=True)]
+            outputs = self._runner.forward([text.tokens for _, text in step]) if step else []
+            results = [text.reduce(rows) for (_, text), rows in zip(step, outputs, strict=True)]
         except Exception:
             if len(step) == 1:
                 logs.exception("an encoder failed")

@@ -15,6 +15,7 @@ import tokenizers
 from lastword.checkpoints import open_checkpoint
 from lastword.checkpoints.checkpoint import Array
 from lastword.core.errors import ModelError
+from lastword.encoders.batcher import Text
 from lastword.encoders.encoder import Encoder, tokenized
 from lastword.runners.encoding import Output, Tokens, labels_of, output_of
 from lastword.settings import EngineSettings
@@ -58,7 +59,8 @@ class Labeller:
         size = sum(map(len, texts))
         read = await tokenized(partial(self._read, texts), size)
         windows = [window for text in read for window in text.windows]
-        scores = iter(await self._encoder.batcher.run("", windows, self._scores))
+        scored = [Text(window, self._scores) for window in windows]
+        scores = iter(await self._encoder.batcher.run("", scored))
         labels_in = self._entities if self.labels_tokens else self._classes
         return await tokenized(
             lambda: [list(labels_in(t, list(islice(scores, len(t.windows))))) for t in read], size

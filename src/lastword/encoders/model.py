@@ -20,6 +20,7 @@ from lastword.core.errors import RequestError
 from lastword.core.request import Control, Request
 from lastword.core.retrieval import Embed, Ranked, Ranking, Rerank, Vectors
 from lastword.encoders import inputs
+from lastword.encoders.batcher import Text
 from lastword.encoders.encoder import Encoder, tokenized
 from lastword.encoders.inputs import Prompts
 from lastword.encoders.pooling import Pooling
@@ -95,12 +96,14 @@ class Embedder(EncoderModel):
         tokenizer, prompt = self._encoder.tokenizer, self._prompts.chosen_by(task)
         work = partial(inputs.texts, tokenizer, self._encoder.context, request, task, prompt)
         texts = await tokenized(work, _size(request))
-        pool = partial(
-            self._pooling.vector,
-            prompt_tokens=inputs.prompt_length(tokenizer, prompt),
-            dimensions=task.dimensions,
-        )
-        vectors = await self._encoder.batcher.run(request.envelope.caller, texts, pool)
+        pool = partial(self._pooling.vector, dimensions=task.dimensions)
+        of_text = partial(pool, prompt_tokens=inputs.prompt_length(tokenizer, prompt))
+        of_ids = partial(pool, prompt_tokens=0)  # They were given no prompt.
+        pooled = [
+            Text(tokens, of_text if isinstance(given, str) else of_ids)
+            for tokens, given in zip(texts, request.input.prompts, strict=True)
+        ]
+        vectors = await self._encoder.batcher.run(request.envelope.caller, pooled)
         return Vectors([_finite(vector).tobytes() for vector in vectors], _count(texts))
 
 
@@ -115,7 +118,7 @@ class Reranker(EncoderModel):
         encoder = self._encoder
         work = partial(inputs.pairs, encoder.tokenizer, encoder.context, request, task)
         pairs = await tokenized(work, _size(request))
-        rows = await encoder.batcher.run(request.envelope.caller, pairs, np.copy)
+        rows = await encoder.batcher.run(request.envelope.caller, [Text(p, np.copy) for p in pairs])
         logits = _finite(np.concatenate(rows)[:, 0]).tolist()
         order = sorted(range(len(logits)), key=lambda index: -logits[index])
         return Ranking([Ranked(index, _sigmoid(logits[index])) for index in order], _count(pairs))
