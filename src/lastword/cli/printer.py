@@ -57,8 +57,10 @@ class _Printer:
             case Reasoning():
                 self._write(event.text, is_reasoning=True)
             case Text() | Refusal():
+                self.answer.append(
+                    event.text
+                )  # First, so that Ctrl-C loses nothing that was shown.
                 self._write(event.text, is_reasoning=False)
-                self.answer.append(event.text)
             case Detections():
                 self._detections += event.results
             case End():
