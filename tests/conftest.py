@@ -38,8 +38,10 @@ def pytest_configure(config):
         os.sched_setaffinity(0, cores[number :: worker["workercount"]] or cores)
 
 
-def pytest_collection_finish():
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
     """Closing a model collects garbage, which would walk all of torch and transformers each time."""
+    gc.collect()
     gc.freeze()
 
 

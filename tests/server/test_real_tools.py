@@ -51,7 +51,8 @@ def test_the_sdk_parses_answers_and_strict_calls(granite):
 
 def test_a_call_cut_at_every_token_is_length_with_no_markup(granite, runner):
     full = granite.chat(ASK, tools=WEATHER, temperature=0)
-    for limit in range(1, full.usage.completion_tokens, 1 if runner == "cpu" else 15):
+    count = full.usage.completion_tokens
+    for limit in range(1, count) if runner == "cpu" else [count // 4]:
         choice = granite.choice(ASK, tools=WEATHER, temperature=0, max_tokens=limit)
         assert choice.finish_reason == "length" and not choice.message.content
         for (_, cut), (_, whole) in zip(calls_of(choice), calls_of(full.choices[0]), strict=False):

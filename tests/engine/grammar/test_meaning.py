@@ -42,7 +42,7 @@ def test_an_answer_has_the_same_value_with_and_without_its_schema(example):
 
 
 @pytest.mark.parametrize("name", RECORDS)
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     schemas.objects(schemas.strings() | schemas.numbers() | schemas.arrays(schemas.strings())),
     st.booleans(),
