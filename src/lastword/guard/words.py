@@ -17,7 +17,10 @@ _LETTER = rf"[^\W_{_UNSPACED}]"
 _MARKS = "[\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0903\u093a-\u094f\u3099\u309a]"
 _IN_WORD = re.compile(f"{_LETTER}|{_MARKS}")
 _MARK = re.compile(_MARKS)
-_SPACES = str.maketrans("\t\n\r\f\v", "     ")
+_SPACES = str.maketrans(dict.fromkeys("\t\n\r\f\v\x1c\x1d\x1e\x1f", " "))
+_IRREGULAR = r"(?:[\s\x80-\U0010ffff]{2,}|[^\x00-\x7f])"
+_IRREGULAR_RUN = re.compile(rf"{_IRREGULAR}(?:.{{0,32}}{_IRREGULAR})*+")
+"""Between these runs, each character folds to exactly one, so that text is folded in bulk."""
 
 
 @lru_cache(maxsize=1 << 16)
@@ -34,11 +37,19 @@ def _folded(text: str) -> tuple[str, Sequence[int]]:
         folded = text.lower().translate(_SPACES)
         if "  " not in folded:
             return folded, range(len(text) + 1)
-    pieces, last = [], ""
-    for piece in map(_fold, text):  # A run of whitespace is one space.
-        pieces.append("" if piece == last == " " else piece)
-        last = piece or last
-    return "".join(pieces), [*(i for i, piece in enumerate(pieces) for _ in piece), len(text)]
+    pieces, sources, done = list[str](), list[int](), 0
+    for run in _IRREGULAR_RUN.finditer(text):
+        pieces.append(text[done : run.start()].lower().translate(_SPACES))
+        sources += range(done, run.start())
+        each_folded, last, done = [], "", run.end()
+        for piece in map(_fold, run[0]):  # A run of whitespace is one space.
+            each_folded.append("" if piece == last == " " else piece)
+            last = piece or last
+        pieces += each_folded
+        sources += [index for index, piece in enumerate(each_folded, run.start()) for _ in piece]
+    pieces.append(text[done:].lower().translate(_SPACES))
+    sources += range(done, len(text) + 1)
+    return "".join(pieces), sources
 
 
 class WordList:
