@@ -124,6 +124,19 @@ def test_a_chunk_is_as_long_as_measured_steps_allow(memory_ms, row_ms):
     assert 2.5 < max(gaps[80:]) / min(gaps) < 3.3
 
 
+def test_many_streams_take_turns_while_another_caller_has_few():
+    bench = Bench(blocks=4000, max_batch=64, max_rows=256, prefill_stretch=3)
+    bench.add([1], 100, n=60, caller="hog")
+    while len(bench.step()) < 60:
+        pass
+    bench.add([2], 12, caller="other")
+    steps = [bench.step() for _ in range(12)]
+    assert all(60 in step and len(step) < 32 for step in steps)
+    turns = Counter(index for step in steps for index in step if index != 60)
+    assert len(turns) == 60 and max(turns.values()) - min(turns.values()) <= 1
+    assert len(bench.step()) == 60
+
+
 def test_a_short_prompt_does_not_wait_for_a_long_one():
     bench = Bench()
     bench.add(range(300), 1)

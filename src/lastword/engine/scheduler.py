@@ -2,8 +2,8 @@
 
 A choice goes from *queued* (it costs nothing yet) to *waiting* (it has a `Sequence`, but no slot)
 to *running*. A running sequence always has blocks for all its tokens. One with a single token left
-to compute is *decoding*, and gets a row in every step. One with more is in *prefill*, and shares
-the rows that are left.
+to compute is *decoding*, and gets a row in every step, unless its caller has so many that another's
+would be slowed. One with more is in *prefill*, and shares the rows that are left.
 
 A running sequence can be sent back to wait in two ways, and `fairness.py` says which one is. If its
 slot is wanted, it is *paused*: it keeps its blocks, and loses nothing. If its blocks are wanted, it
@@ -12,6 +12,7 @@ it adopts what the prefix cache still holds, prefills the rest, and draws exactl
 would have drawn.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
@@ -70,6 +71,7 @@ class Scheduler:
         self._start = start
         self._release = release
         self._drafter = drafter
+        self._turns = itertools.count(1)
         self._has_changed = False
         self._start_costs: Counter[Caller] = Counter()
 
@@ -115,13 +117,13 @@ class Scheduler:
         self._grow_or_preempt()
         if self._has_changed or not self.running or self._fairness.step % _RETRY_STEPS == 0:
             self._admit()
-        decoding = [sequence for sequence in self.running if sequence.uncomputed == 1]
+        decoding = self._decoding()
         spare_rows = self._capacity.max_rows - len(decoding)
         is_streaming = any(sequence.is_past_prompt for sequence in self.running)
         if is_streaming:
             spare_rows = min(spare_rows, self._capacity.prefill_chunk)
         step: list[Scheduled] = []
-        if len(decoding) < len(self.running):
+        if any(sequence.uncomputed > 1 for sequence in self.running):
             if sum(bool(caller.running) for caller in self._callers.values()) > 1:
                 spare_rows = -(-spare_rows // 2)  # Each caller waits for the others' rows too.
             if is_streaming:
@@ -136,8 +138,25 @@ class Scheduler:
                 step.append(self._scheduled(sequence, 1, drafts if fits else []))
         return step
 
+    def _decoding(self) -> list[Sequence]:
+        """A caller with far more of them than another has its sequences take turns."""
+        decoding = [sequence for sequence in self.running if sequence.uncomputed == 1]
+        counts = [len(caller.running) for caller in self._callers.values() if caller.running]
+        if len(counts) < 2:
+            return decoding
+        fewest = min(counts)
+        share = max(fewest, self._timely_rows(fewest) // (len(counts) - 1))
+        resting: set[Sequence] = set()
+        for caller in self._callers.values():
+            own = [sequence for sequence in caller.running if sequence.uncomputed == 1]
+            own.sort(key=lambda sequence: sequence.last_turn)
+            resting.update(own[share:])
+            for sequence in own[:share]:
+                sequence.last_turn = next(self._turns)
+        return [sequence for sequence in decoding if sequence not in resting]
+
     def _timely_rows(self, decoding: int) -> int:
-        """The most prompt rows for which running streams should wait, going by measured steps."""
+        """The most other rows for which running streams should wait, going by measured steps."""
         stretch = self._capacity.prefill_stretch
         if stretch is None:
             return self._capacity.max_rows

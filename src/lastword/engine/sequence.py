@@ -45,6 +45,8 @@ class Sequence:
         self.is_running = False
         self.since_step = 0
         """When it last got or lost a slot."""
+        self.last_turn = 0
+        """Where a caller's sequences take turns, the lowest goes next."""
 
         self._generation = request.generation
         room = context - len(self.tokens)
