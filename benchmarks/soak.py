@@ -185,7 +185,7 @@ async def kill_in_turn(services):
     for service in services:
         await asyncio.sleep(0.7)
         service.running.process.kill()
-        await asyncio.sleep(0.2)
+        await asyncio.sleep(2)  # A gateway under this load would not notice a shorter absence.
         await asyncio.to_thread(service.start)
 
 
