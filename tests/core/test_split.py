@@ -115,6 +115,20 @@ def test_only_text_for_the_user_is_answer(name, text, expected):
     assert (tuple(parts), ending.cause) == (expected, Cause.END_OF_TURN)
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "closed"),
+    [
+        ("gemma4", "a!<|channel>thought\nb<channel|>c", None),
+        ("gemma4", "<|channel>thought\na<channel|>b!<|channel>thought\nc", True),
+        ("harmony", f"{FINAL}a!{NEXT}{ANALYSIS}b", None),
+        ("harmony", f"{ANALYSIS}a{NEXT}{FINAL}b!{NEXT}{ANALYSIS}c", True),
+    ],
+)
+def test_reasoning_after_a_stop_does_not_show_in_the_ending(name, text, closed):
+    *_, ending = read_any_way(text, layout(name), stop=("!",))
+    assert (ending.matched, ending.reasoning_closed) == ("!", closed)
+
+
 def python_call(arguments):
     return f"<|tool_call_start|>[f({arguments})]<|tool_call_end|>"
 

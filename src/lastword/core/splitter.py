@@ -40,7 +40,7 @@ class Splitter:
         self._markup = markup
         self._cursor = Cursor(markup.token_markers)
         self._state: State = AtStart()
-        self._has_reasoned = False
+        self._reasoning_start: int | None = None
         self._calls = 0
         self._is_from_grammar = False
         self._was_cut = False
@@ -60,7 +60,10 @@ class Splitter:
     @property
     def reasoning_closed(self) -> bool | None:
         """None if the turn has no reasoning block."""
-        return not isinstance(self._state, InReasoning) if self._has_reasoned else None
+        return None if self._reasoning_start is None else not isinstance(self._state, InReasoning)
+
+    def has_reasoned_by(self, position: int) -> bool:
+        return self._reasoning_start is not None and self._reasoning_start <= position
 
     def text_since(self, position: int) -> str:
         return self._cursor.since(position)
@@ -85,7 +88,8 @@ class Splitter:
     def _enter(self, state: State) -> None:
         assert type(state) in TRANSITIONS[type(self._state)], (self._state, state)
         self._state = state
-        self._has_reasoned |= isinstance(state, InReasoning)
+        if isinstance(state, InReasoning) and self._reasoning_start is None:
+            self._reasoning_start = self._cursor.position
 
     def _emit(self, span: Span) -> None:
         if span.kind is SpanKind.NAME:
@@ -274,7 +278,8 @@ class Splitter:
     def _open_wrapper(self) -> Parser[tuple[str, ...]]:
         """Take the opener of the answer's wrapper, and return the closers to look for."""
         markup, wrapper = self._markup, self._markup.wrapper
-        if not wrapper or (wrapper.is_prompted and not (self._has_reasoned or markup.constrained)):
+        has_reasoned = self._reasoning_start is not None
+        if not wrapper or (wrapper.is_prompted and not (has_reasoned or markup.constrained)):
             return ()
         if (yield from self._opens(wrapper.opener)):
             yield from self._skip_separator()

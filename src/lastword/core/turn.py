@@ -80,6 +80,8 @@ class Turn:
         self._out = out
         self._shows_reasoning = generation.show_reasoning
         self._stops_count = True
+        self._stopped_at: int | None = None
+        """The start of the span that met a stop. The splitter may have read on past it."""
         self._unenforced: tuple[str, ...] = ()
         self._calls = 0
         self._has_answer = False
@@ -205,8 +207,11 @@ class Turn:
         return Ending(Cause.STOP_SEQUENCE, self._gate.matched)
 
     def _reasoning_closed(self, cause: Cause) -> bool | None:
-        if self._splitter and self._splitter.reasoning_closed is not None:
-            return self._splitter.reasoning_closed
+        if (splitter := self._splitter) and splitter.reasoning_closed is not None:
+            if self._stopped_at is None:
+                return splitter.reasoning_closed
+            if splitter.has_reasoned_by(self._stopped_at):
+                return True
         if not self._has_relayed_reasoning:
             return None
         # An upstream that splits reasoning itself shows no closer, so only what follows can tell.
@@ -227,12 +232,16 @@ class Turn:
 
     def _route(self, spans: list[Span]) -> None:
         for kind, text, start in _with_arguments_joined(spans):
+            if self._stopped_at is not None:
+                return
             if kind is SpanKind.NAME:
                 self._flush_gate()  # A stop cannot reach across a call.
+            elif kind is SpanKind.ANSWER:
+                self._answer(text, start)
             if self._stop_ending():
+                self._stopped_at = start
                 return
             if kind is SpanKind.ANSWER:
-                self._answer(text, start)
                 continue
             is_shown = self._shows_reasoning or kind is not SpanKind.REASONING
             if self.alignment and is_shown:
