@@ -18,7 +18,7 @@ from tests.support.tiny import PASSAGE
 pytestmark = pytest.mark.clients
 RECIPES = ROOT / "docs/clients.md"
 NODE_PROJECT = ROOT / "tests/vercel"
-WEATHER = "What is the weather in Oslo?"
+WEATHER = "What is the weather in the city of Oslo?"
 
 
 class Person(BaseModel):

@@ -26,6 +26,7 @@ def test_it_serves_and_the_page_loads(tmp_path, monkeypatch, source):
     subprocess.run(
         [programs / "pip", "install", "-q", "--only-binary", ":all:", wanted], check=True
     )
+    assert list(tmp_path.glob("env/lib/*/site-packages/lastword/server/page/vendor/LICENSES.txt"))
     assert "torch" not in subprocess.check_output([programs / "pip", "list"], text=True)
 
     bare = {"PATH": str(programs), "LASTWORD_CACHE_DIR": str(tmp_path / "cache")}
@@ -35,7 +36,7 @@ def test_it_serves_and_the_page_loads(tmp_path, monkeypatch, source):
         for path, words in (
             ("/", b"<title>lastword"),
             ("/api.js", b"fetch("),
-            ("/vendor/markdown-it.min.js", b"@license MIT"),
+            ("/vendor/markdown-it.min.js", b"markdownit"),
             ("/page.css", b"grid"),
         ):
             with server.open(path) as response:
