@@ -11,7 +11,6 @@ import tokenizers
 import torch
 import transformers
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer
 
 from lastword import Generator, ModelError, RequestError
 from lastword.encoders.batcher import Batcher, Text
@@ -125,7 +124,7 @@ class TestSentenceTransformersFiles:
         pooling = ("Pooling", {"pooling_mode": "mean", "include_prompt": False})
         prompts = {"prompts": {"query": "q: "}, "default_prompt_name": "query"}
         write_modules(folder, pooling, config_sentence_transformers=prompts)
-        ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode("a b c").ids
+        ids = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode("a b c").ids
         theirs = last_states(folder, "a b c").mean(0).numpy()
         assert self.embed(folder, [ids]) == pytest.approx(theirs, abs=0.08)
 

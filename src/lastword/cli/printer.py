@@ -57,9 +57,8 @@ class _Printer:
             case Reasoning():
                 self._write(event.text, is_reasoning=True)
             case Text() | Refusal():
-                self.answer.append(
-                    event.text
-                )  # First, so that Ctrl-C loses nothing that was shown.
+                # Kept before it is written, so that Ctrl-C loses nothing that was shown.
+                self.answer.append(event.text)
                 self._write(event.text, is_reasoning=False)
             case Detections():
                 self._detections += event.results

@@ -240,19 +240,20 @@ class Turn:
                 self._answer(text, start)
             if self._stop_ending():
                 self._stopped_at = start
-                return
-            if kind is SpanKind.ANSWER:
-                continue
-            is_shown = self._shows_reasoning or kind is not SpanKind.REASONING
-            if self.alignment and is_shown:
-                self._send_logprobs(self.alignment.shown(start, start + len(text)))
-            if kind is SpanKind.REASONING:
-                self._out.append(Reasoning(self.choice, text))
-            elif kind is SpanKind.NAME:
-                self._out.append(CallStart(self.choice, self._calls, new_call_id(), text))
-                self._calls += 1
-            else:
-                self._out.append(CallArguments(self.choice, self._calls - 1, text))
+            elif kind is not SpanKind.ANSWER:
+                self._send_ungated(kind, text, start)
+
+    def _send_ungated(self, kind: SpanKind, text: str, start: int) -> None:
+        is_shown = self._shows_reasoning or kind is not SpanKind.REASONING
+        if self.alignment and is_shown:
+            self._send_logprobs(self.alignment.shown(start, start + len(text)))
+        if kind is SpanKind.REASONING:
+            self._out.append(Reasoning(self.choice, text))
+        elif kind is SpanKind.NAME:
+            self._out.append(CallStart(self.choice, self._calls, new_call_id(), text))
+            self._calls += 1
+        else:
+            self._out.append(CallArguments(self.choice, self._calls - 1, text))
 
     def _answer(self, text: str, start: int) -> None:
         if self.alignment:

@@ -22,6 +22,5 @@ class PredictionHead(PassDrafter):
         sequence, start = follower.sequence, follower.computed
         if follower.behind > 1 or not self._pool.grow(sequence.table, start + 1, sequence.computed):
             return None
-        return sequence.table.segment(
-            follower.draft.tokens[-1:] or sequence.tokens[-1:], start, 1, sequence.id
-        )
+        last_token = follower.draft.tokens[-1:] or sequence.tokens[-1:]
+        return sequence.table.segment(last_token, start, 1, sequence.id)
