@@ -77,7 +77,7 @@ def test_each_processor_gets_its_fastest_instructions(cpu, name):
 @pytest.mark.usefixtures("compiled")
 def test_each_tile_is_exact():
     tests = ["tests/runners/cpu/test_tiles.py", "-k", "extremes and neon"]
-    assert "20 passed" in on_arm("-m", "pytest", "--noconftest", "-p", "no:cacheprovider", *tests)
+    assert "26 passed" in on_arm("-m", "pytest", "--noconftest", "-p", "no:cacheprovider", *tests)
 
 
 @pytest.mark.usefixtures("compiled")

@@ -26,6 +26,7 @@ def random_blocks(kind, shape, rng, spread=0.02):
 
 
 def values_of(groups, coding):
-    codes, scales, minimums = groups
+    codes, scales, minimums, factors = groups
+    scales, minimums = scales * factors[..., :1], minimums * factors[..., -1:]
     levels = np.array(coding.levels, np.float32)[codes]
     return (levels * scales.repeat(32 // coding.scales, -1) - minimums).reshape(len(codes), -1)

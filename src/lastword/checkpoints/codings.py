@@ -5,7 +5,11 @@ A weight is `scale * level - minimum`, where its *level* is what its stored *cod
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
+
+SUPERBLOCK = 8
+"""Groups that share their factors, in a coding that has superblocks."""
 
 
 class Coding(NamedTuple):
@@ -16,6 +20,8 @@ class Coding(NamedTuple):
     scales: int = 1
     """How many equal parts of a group have a scale of their own."""
     has_minimums: bool = False
+    has_superblocks: bool = False
+    """Scales and minimums are small integers, times a *factor* for each that a superblock shares."""
 
     @property
     def is_table(self) -> bool:
@@ -28,14 +34,17 @@ def _signed(bits: int) -> tuple[int, ...]:
 
 
 INT8 = Coding("int8", 8, _signed(8))
-INT6 = Coding("int6", 6, _signed(6), scales=2)
 INT5 = Coding("int5", 5, _signed(5))
 INT4 = Coding("int4", 4, _signed(4))
 UINT5 = Coding("uint5", 5, tuple(range(32)), has_minimums=True)
 UINT4 = Coding("uint4", 4, tuple(range(16)), has_minimums=True)
 IQ4 = Coding("iq4", 4, (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
 FP4 = Coding("fp4", 4, (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
-CODINGS = (INT8, INT6, INT5, INT4, UINT5, UINT4, IQ4, FP4)
+INT6_K = Coding("int6_k", 6, _signed(6), scales=2, has_superblocks=True)
+UINT5_K = UINT5._replace(name="uint5_k", has_superblocks=True)
+UINT4_K = UINT4._replace(name="uint4_k", has_superblocks=True)
+IQ4_K = IQ4._replace(name="iq4_k", has_superblocks=True)
+CODINGS = (INT8, INT5, INT4, UINT5, UINT4, IQ4, FP4, INT6_K, UINT5_K, UINT4_K, IQ4_K)
 
 
 class Groups(NamedTuple):
@@ -47,3 +56,5 @@ class Groups(NamedTuple):
     """(rows, groups, `Coding.scales`), in float32."""
     minimums: NDArray[Any]
     """(rows, groups, 1), in float32. They are zero if the coding has none."""
+    factors: NDArray[Any] = np.ones((1, 1, 2), np.float32)
+    """What the scales and then the minimums are multiplied by. It broadcasts to (rows, groups, 2)."""

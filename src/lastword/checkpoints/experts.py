@@ -49,7 +49,7 @@ class _Fp4Tensor(NamedTuple):
         return Groups(codes, scales, 0 * scales)
 
     def values(self, rows: Array | slice) -> Array:
-        codes, scales, _ = self.groups(rows)
+        codes, scales, *_ = self.groups(rows)
         values: Array = np.array(FP4.levels, np.float32)[codes] * scales
         return values.reshape(len(codes), -1)
 

@@ -32,8 +32,9 @@ from lastword.runners.interface import Segment
 
 F = FloatPointer.to
 ROWS = 11
-ROUNDING = 1 / 120
-"""Half a step of an 8-bit row. With AVX2, its steps can be twice as large."""
+HAS_SUBTOTALS = instructions.choose().dot is instructions.Dot.MULTIPLY_ADD
+ROUNDING = 1 / 120 if HAS_SUBTOTALS else 1 / 250
+"""Half a step of an 8-bit row. With AVX2, the steps are larger in a group without an outlier."""
 
 
 @pytest.fixture
@@ -58,7 +59,13 @@ def byte_rows(width, rows=ROWS):
     """Where a kernel can write 8-bit rows, and a function that reads them back."""
     groups = np.zeros((rows, width // 32, ByteGroups.stride), np.uint8)
     codes, scales = groups[..., :32].view(np.int8), groups[..., 32:36].view(np.float32)
-    return ByteGroups.to(groups), lambda: (codes * scales).reshape(rows, width)
+    steps = groups[..., -4:].view(np.int16)
+
+    def read():
+        units = np.tile(steps.repeat(2, -1), 8) if HAS_SUBTOTALS else 1
+        return (codes * scales * units).reshape(rows, width)
+
+    return ByteGroups.to(groups), read
 
 
 def assert_close(actual, expected, tolerance=2e-5):

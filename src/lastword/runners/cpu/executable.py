@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lastword.runners import memory
-from lastword.runners.cpu.layout import LINE
+from lastword.runners.cpu.layout import LINE, MATRICES
 from lastword.runners.cpu.native import Kernels
 from lastword.runners.cpu.plan import Plan, Stage
 from lastword.runners.cpu.pointers import WORD, BytePointer, Int64Pointer, Region, stored
@@ -62,7 +62,10 @@ class Executable:
 
     def _stage(self, scheduled: Scheduled, kernels: Kernels) -> Stage:
         operation, rows, tasks = scheduled
-        weights = tasks.weights.region
+        weights, plane_bytes = BytePointer(), 0
+        if matrix := tasks.matrix:
+            weights = matrix.panels
+            plane_bytes = matrix.all_groups * MATRICES[matrix.encoding].planes[0]
         return Stage(
             kernel=kernels.address_of(type(operation)),
             operation=BytePointer(self._store(stored(operation))),
@@ -70,8 +73,8 @@ class Executable:
             units=tasks.units or rows,
             tasks_per_unit=tasks.per_unit,
             task_limit=tasks.limit,
-            weights=tasks.weights,
-            task_bytes=weights.size // tasks.limit if weights else 0,
+            weights=weights,
+            plane_bytes=plane_bytes,
         )
 
     def _allocate(self, region: Region) -> Region:

@@ -31,6 +31,10 @@ class InstructionSet(NamedTuple):
     """How many a tile may fill with integer sums and the weights that they are waiting for."""
     rows: int
     """Rows in the tallest tile."""
+    stacked: int = 1
+    """Tiles in the tallest stack."""
+    prefetches_weights: bool = True
+    """On the processors that have only AVX2, that slows their own prefetchers down."""
 
 
 _AVX2 = ("avx2", "fma", "f16c")
@@ -42,7 +46,17 @@ INSTRUCTION_SETS = (
     InstructionSet(
         "avx-vnni", "x86_64", (*_AVX2, "avxvnni"), Dot.VNNI, lanes=8, registers=14, rows=6
     ),
-    InstructionSet("avx2", "x86_64", _AVX2, Dot.MULTIPLY_ADD, lanes=8, registers=14, rows=6),
+    InstructionSet(
+        "avx2",
+        "x86_64",
+        _AVX2,
+        Dot.MULTIPLY_ADD,
+        lanes=8,
+        registers=14,
+        rows=6,
+        stacked=3,
+        prefetches_weights=False,
+    ),
     InstructionSet("neon-i8mm", "aarch64", _I8MM, Dot.NEON_MATRIX, lanes=4, registers=20, rows=8),
     InstructionSet("neon-dot", "aarch64", ("dotprod",), Dot.NEON, lanes=4, registers=20, rows=8),
     InstructionSet("plain", None, (), Dot.PLAIN, lanes=4, registers=6, rows=2),

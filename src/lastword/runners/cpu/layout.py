@@ -9,14 +9,18 @@ outputs, which are called its columns. It takes 32 inputs (a *group*) at a time.
 A processor multiplies a *quad*, 4 bytes of a row group, by one word of each column at once. Weights
 of fewer than 8 bits fill fewer words, and are widened in registers.
 
+A matrix is stored in *planes*: the first words of all its panel groups, then their next words, and
+last their scales. So a thread that takes panels in order reads four to six streams at once. One core
+gets up to 1.7 times as much from memory that way as from a single stream.
+
 Rows are 8-bit, except for queries: they and the keys need 16 bits for their outliers. Attention
 uses the same products. A block of keys is a panel whose columns are positions, and a block of values
-is one panel group for each 32 dimensions.
+is one panel group for each 32 dimensions. Their panel groups are stored whole.
 """
 
 from typing import NamedTuple
 
-from lastword.checkpoints.codings import CODINGS, INT8, Coding
+from lastword.checkpoints.codings import CODINGS, INT8, SUPERBLOCK, Coding
 
 LANES = 16
 """Floats in a kernel's vector."""
@@ -60,7 +64,7 @@ class Encoding(NamedTuple):
 
     @property
     def row_group(self) -> int:
-        return GROUP * self.item_bytes + 16
+        return GROUP * self.item_bytes + 4 * ROW_WORDS
 
     @property
     def panel_items(self) -> int:
@@ -68,12 +72,32 @@ class Encoding(NamedTuple):
 
     @property
     def panel_group(self) -> int:
-        return self.panel_items + COLUMNS * self.scale_bytes
+        return self.panel_items + COLUMNS * self.scale_bytes + self.factor_bytes // SUPERBLOCK
+
+    @property
+    def factor_bytes(self) -> int:
+        """The float32 factors that come before a superblock's scales, in the last plane."""
+        if self.coding and self.coding.has_superblocks:
+            return COLUMNS * 4 * (1 + self.coding.has_minimums)
+        return 0
+
+    @property
+    def plane_words(self) -> int:
+        """How many of a column's words lie together. A group has as many words as a code has bits."""
+        return 2 if self.bits >= 6 else 1
+
+    @property
+    def planes(self) -> tuple[int, ...]:
+        """A panel group's share of each of a matrix's planes."""
+        of_codes = (self.plane_words * COLUMNS * 4,) * (self.bits // self.plane_words)
+        return (*of_codes, self.panel_group - self.panel_items)
 
 
 def encoding_of(coding: Coding) -> Encoding:
-    """A matrix's codes are followed by float16 scales for each part of a group, then minimums."""
-    return Encoding(coding.name, 1, coding.bits, 2 * (coding.scales + coding.has_minimums), coding)
+    """A group has scales for each of its parts, then minimums: int8 in superblocks, else float16."""
+    numbers = coding.scales + coding.has_minimums
+    size = 1 if coding.has_superblocks else 2
+    return Encoding(coding.name, 1, coding.bits, numbers * size, coding)
 
 
 MATRICES = tuple(encoding_of(coding) for coding in CODINGS)
@@ -85,14 +109,21 @@ VALUES = Encoding("values", 1, 8, 0)
 into its weight, so columns have none. Their groups lie in different blocks, so a tile is given a
 list of addresses in place of a panel."""
 
-ROW_SCALE, ROW_OFFSET, ROW_SUM, ROW_HALF_OFFSET = range(4)
+ROW_WORDS = 6
+ROW_SCALE, ROW_OFFSET, ROW_SUM, ROW_HALF_OFFSET, ROW_NARROW_OFFSET, ROW_STEPS = range(ROW_WORDS)
 """The words that follow a row group's integers. A 16-bit row has only the first.
 
 The offset is -`OFFSET_BIAS` times the integers' sum: x86 multiplies unsigned by signed bytes, so it
 takes a weight's level plus a bias, and the offset undoes that. The half offset is that of the first
 16. The sum is a float32, scaled and negated, and is what a weight's minimum is multiplied by.
+
+AVX2 adds a column's products in two 16-bit *subtotals*: one for the first two integers of each quad,
+and one for the last two. There, the last two words are used too, and each integer word is an int16
+for each subtotal. Its integers are in units of its *step* times the scale. The offset is that of
+the last 16 integers alone, and the narrow offset is that of all 32, for `NARROW_BIAS`.
 """
 OFFSET_BIAS = 128
+NARROW_BIAS = 8
 
 
 class BitField(NamedTuple):
@@ -121,6 +152,10 @@ and position. Most quads need only a mask, and the rest fill the bits that those
 BYTE_LIMIT = 127
 PAIR_LIMIT = 128
 """With AVX2, the largest magnitude of the sum of a row's integers 2i and 2i + 1."""
+SUBTOTAL_LIMIT = 255
+"""With AVX2, the largest sum of the magnitudes of a subtotal's eight integers in half a group."""
+STEP_LIMIT = 1 << 14
+"""With AVX2, the largest step. Four 16-bit sums times this fit in an int32."""
 SHORT_LIMIT = 8191
 """The largest magnitude for which 32 products fit in an int32."""
 

@@ -22,13 +22,15 @@ NO_FLOATS = FloatPointer()
 
 
 class Matrix(NamedTuple):
-    """Packed weights. Those of several experts lie end to end, each with `outputs` columns."""
+    """Packed weights. Each plane has those of all the experts in turn, each of `outputs` columns."""
 
     panels: BytePointer
     encoding: int
     """An index into `layout.MATRICES`."""
-    panel_bytes: int
+    group_bytes: int
     groups: int
+    """In one panel."""
+    all_groups: int
     outputs: int
     biases: FloatPointer = NO_FLOATS
 

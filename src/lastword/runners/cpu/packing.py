@@ -38,10 +38,15 @@ class PackedTensor(NamedTuple):
 
     name: str
     nbytes: int
-    chunks: Callable[[], Iterator[Array]]
-    """Reads the checkpoint, and yields arrays whose bytes, end to end, are the tensor."""
-    coding: Coding = INT8
+    chunks: Callable[[], Iterator[Sequence[Array]]]
+    """Reads the checkpoint, and yields the next bytes of each plane. A vector is a single plane."""
+    coding: Coding | None = None
     outputs: int = 0
+
+    @property
+    def plane_starts(self) -> list[int]:
+        shares = encoding_of(self.coding).planes if self.coding else (1,)
+        return [self.nbytes // sum(shares) * sum(shares[:index]) for index in range(len(shares))]
 
 
 class Source(NamedTuple):
@@ -98,11 +103,11 @@ class Packer:
     ) -> PackedTensor:
         """The sources one after another in float32, each value as `(value + offset) * scale`."""
 
-        def chunks() -> Iterator[Array]:
+        def chunks() -> Iterator[Sequence[Array]]:
             for source in sources:
                 tensor = self._checkpoint.tensor(source.name, (source.height,))
                 values = gather(tensor.values(slice(None)).reshape(-1), source.rows)
-                yield (values + offset) * np.float32(scale)
+                yield [(values + offset) * np.float32(scale)]
 
         length = sum(len(source.rows) for source in sources)
         return PackedTensor(name, length * 4, chunks)
@@ -135,14 +140,14 @@ class _Matrix(NamedTuple):
         """How many columns each source has in the checkpoint."""
         return int(self.columns.max()) + 1
 
-    def chunks(self) -> Iterator[Array]:
+    def chunks(self) -> Iterator[Sequence[Array]]:
         # Sources may be parts of one fused tensor, which is then read only once.
         shapes = {source.name: (source.height, self.width) for source in self.sources}
         tensors = {name: self.checkpoint.tensor(name, shape) for name, shape in shapes.items()}
         outputs = len(self.sources[0].rows)
         for start in range(0, outputs, _CHUNK_ROWS):
             end = min(start + _CHUNK_ROWS, outputs)
-            yield quantization.panels(self._merged(tensors, start, end), self.coding)
+            yield quantization.planes(self._merged(tensors, start, end), self.coding)
 
     def _merged(self, tensors: dict[str, Tensor], start: int, end: int) -> Groups:
         """Packed rows `start` to `end`, each from the source that supplies it."""
@@ -151,22 +156,22 @@ class _Matrix(NamedTuple):
             codes=np.zeros((*shape, GROUP), np.uint8),
             scales=np.zeros((*shape, self.coding.scales), np.float32),
             minimums=np.zeros((*shape, 1), np.float32),
+            factors=np.zeros((*shape, 2), np.float32),
         )
         for source in self.sources:
             rows = source.rows[start:end]
             supplied = rows != PADDING
             if supplied.any():
                 part = self._quantized(source.name, tensors[source.name], rows[supplied])
-                merged.codes[supplied] = part.codes
-                merged.scales[supplied] = part.scales
-                merged.minimums[supplied] = part.minimums
+                for whole, values in zip(merged, part, strict=True):
+                    whole[supplied] = values
         return merged
 
     def _quantized(self, name: str, tensor: Tensor, rows: Array) -> Groups:
         unpadded = self.width == len(self.columns)
         if unpadded and self.checkpoint.coding(name) == self.coding:
-            codes, scales, minimums = cast(QuantizedTensor, tensor).groups(rows)
-            return Groups(codes, scales * self.scale, minimums * self.scale)
+            groups = cast(QuantizedTensor, tensor).groups(rows)
+            return groups._replace(factors=groups.factors * self.scale)
         values = tensor.values(rows).astype(np.float32) * np.float32(self.scale)
         if not unpadded:
             values = gather(values, self.columns)

@@ -19,8 +19,9 @@ class Stage(NamedTuple):
     tasks_per_unit: int
     task_limit: int
     weights: BytePointer
-    """If it is known, what the tasks read in turn, `task_bytes` each."""
-    task_bytes: int
+    """If it is known, the matrix that the tasks read in turn."""
+    plane_bytes: int
+    """The size of each of its planes of codes."""
 
 
 class Plan(NamedTuple):

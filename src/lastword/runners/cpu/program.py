@@ -78,7 +78,7 @@ class Tasks(NamedTuple):
     per_unit: int = 1
     limit: int = _NO_LIMIT
     units: Int64Pointer | None = None
-    weights: BytePointer = BytePointer()
+    matrix: Matrix | None = None
 
 
 class Scheduled(NamedTuple):
@@ -151,8 +151,8 @@ class Program:
     def floats(self, name: str, count: int, compute: Callable[[], Array]) -> FloatPointer:
         """Floats in the packed file, which are computed only when it is built."""
 
-        def chunks() -> Iterator[Array]:
-            yield np.ascontiguousarray(compute(), np.float32)
+        def chunks() -> Iterator[Sequence[Array]]:
+            yield [np.ascontiguousarray(compute(), np.float32)]
 
         return FloatPointer(self._store(PackedTensor(name, count * 4, chunks)))
 
@@ -189,20 +189,23 @@ class Program:
         def packed(expert: int) -> PackedTensor:
             return packer.matrix(sources[0].name, sources_of(expert), columns, scale)
 
-        def chunks() -> Iterator[Array]:
+        def chunks() -> Iterator[Sequence[Array]]:
             for expert in range(experts):
                 yield from packed(expert).chunks()
 
         def biases() -> Array:
             return np.array([_biases(checkpoint, sources_of(e)) * scale for e in range(experts)])
 
-        first = packed(0)
+        first, groups = packed(0), len(columns) // GROUP
+        assert first.coding
+        encoding = layout.encoding_of(first.coding)
         panels = self._store(first._replace(nbytes=first.nbytes * experts, chunks=chunks))
         matrix = Matrix(
             BytePointer(panels),
-            encoding=layout.MATRICES.index(layout.encoding_of(first.coding)),
-            panel_bytes=first.nbytes // (first.outputs // COLUMNS),
-            groups=len(columns) // GROUP,
+            encoding=layout.MATRICES.index(encoding),
+            group_bytes=encoding.panel_group,
+            groups=groups,
+            all_groups=experts * first.outputs // COLUMNS * groups,
             outputs=first.outputs,
         )
         if biased:
@@ -242,7 +245,7 @@ class Program:
         self, rows: Rows, matrix: Matrix, target: FloatPointer, width: int, *, add: bool = False
     ) -> None:
         panels = matrix.outputs // COLUMNS
-        tasks = Tasks(panels, panels, weights=matrix.panels)
+        tasks = Tasks(panels, panels, matrix=matrix)
         self.run(Project(rows.groups, matrix, target, width, add), tasks)
 
     def project_in(

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from lastword.checkpoints.checkpoint import Array
-from lastword.checkpoints.codings import INT8, UINT4, Coding, Groups
+from lastword.checkpoints.codings import INT8, SUPERBLOCK, UINT4, Coding, Groups
 from lastword.runners.cpu.layout import BYTE_LIMIT, CODE_FIELDS, COLUMNS, GROUP, encoding_of
 
 _REFITS = 2
@@ -49,14 +49,8 @@ def _nibbles(values: Array) -> Groups:
     return Groups(codes, scales[..., None], minimums[..., None])
 
 
-def panels(groups: Groups, coding: Coding) -> Array:
-    """The bytes of a whole number of panels."""
-
-    def by_panel(array: Array) -> Array:
-        """(rows, groups, n) to (panels, groups, the bytes of n by 32 columns)."""
-        turned = array.reshape(-1, COLUMNS, *array.shape[1:]).transpose(0, 2, 3, 1)
-        return np.ascontiguousarray(turned).view(np.uint8).reshape(*turned.shape[:2], -1)
-
+def planes(groups: Groups, coding: Coding) -> list[Array]:
+    """What a whole number of panels add to each of a matrix's planes."""
     # Viewed as uint32, a quad's four codes move together.
     words = quads = groups.codes.view(np.uint32)
     if coding.bits < 8:
@@ -64,9 +58,24 @@ def panels(groups: Groups, coding: Coding) -> Array:
         for quad, fields in enumerate(CODE_FIELDS[coding.bits]):
             for word, shift, width, position in fields:
                 words[..., word] |= (quads[..., quad] >> position & _mask(width)) << shift
-    numbers = [groups.scales, groups.minimums] if coding.has_minimums else [groups.scales]
-    halves = np.concatenate(numbers, axis=-1).astype(np.float16)
-    return np.concatenate([by_panel(words), by_panel(halves)], axis=-1)
+    of_codes = np.split(words, coding.bits // encoding_of(coding).plane_words, axis=-1)
+    return [*map(_by_panel, of_codes), _last_plane(groups, coding)]
+
+
+def _last_plane(groups: Groups, coding: Coding) -> Array:
+    kinds = 1 + coding.has_minimums
+    numbers = np.concatenate([groups.scales, groups.minimums][:kinds], axis=-1)
+    if not coding.has_superblocks:
+        return _by_panel((numbers * groups.factors[..., :kinds]).astype(np.float16))
+    factors = _by_panel(groups.factors[:, ::SUPERBLOCK, :kinds])
+    integers = _by_panel(numbers.astype(np.int8)).reshape(*factors.shape[:2], -1)
+    return np.concatenate([factors, integers], axis=-1)
+
+
+def _by_panel(array: Array) -> Array:
+    """(rows, groups, n) to (panels, groups, the bytes of n by 32 columns)."""
+    turned = array.reshape(-1, COLUMNS, *array.shape[1:]).transpose(0, 2, 3, 1)
+    return np.ascontiguousarray(turned).view(np.uint8).reshape(*turned.shape[:2], -1)
 
 
 def _mask(width: int) -> int:
@@ -74,22 +83,35 @@ def _mask(width: int) -> int:
 
 
 class Table:
-    """Panels as a table of rows, so that a matrix can also serve as an embedding."""
+    """A packed matrix as a table of rows, so that it can also serve as an embedding."""
 
     def __init__(self, memory: Array, coding: Coding, groups: int) -> None:
         encoding = encoding_of(coding)
-        by_group = memory.reshape(-1, groups, encoding.panel_group)
-        shape = (len(by_group), groups, -1, COLUMNS)
-        self._words = by_group[..., : encoding.panel_items].view(np.uint32).reshape(shape)
-        self._numbers = by_group[..., encoding.panel_items :].view(np.float16).reshape(shape)
+        panels = len(memory) // encoding.panel_group // groups
+        of_codes, last = np.split(memory, [panels * groups * encoding.panel_items])
+        by_plane = of_codes.view(np.uint32).reshape(
+            -1, panels, groups, encoding.plane_words, COLUMNS
+        )
+        self._words = by_plane.transpose(1, 4, 2, 0, 3)
+        if coding.has_superblocks:
+            superblocks = last.reshape(panels, groups // SUPERBLOCK, -1)
+            factors, integers = np.split(superblocks, [encoding.factor_bytes], axis=-1)
+            shape = superblocks.shape[:2]
+            self._factors = factors.view(np.float32).reshape(*shape, 1, -1, COLUMNS)
+            self._numbers = integers.view(np.int8).reshape(*shape, SUPERBLOCK, -1, COLUMNS)
+        else:
+            self._numbers = last.view(np.float16).reshape(panels, groups, -1, COLUMNS)
         self._coding = coding
         self._levels = np.array(coding.levels, np.float32)
 
     def rows(self, indices: Array) -> Array:
         """In float32."""
         coding, (panel, column) = self._coding, np.divmod(indices, COLUMNS)
-        words = self._words[panel, :, :, column]
-        numbers = self._numbers[panel, :, :, column].astype(np.float32)[..., None]
+        words = self._words[panel, column].reshape(len(indices), -1, coding.bits)
+        numbers = self._numbers[panel, ..., column].astype(np.float32)
+        if coding.has_superblocks:
+            numbers *= self._factors[panel, ..., column]
+        numbers = numbers.reshape(*words.shape[:2], -1, 1)
         # The fields of one quad do not overlap, so adding them up joins them.
         word, shift, mask, position, firsts = _all_fields(coding.bits)
         quads = np.add.reduceat(

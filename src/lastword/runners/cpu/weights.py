@@ -5,6 +5,7 @@ import mmap
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from lastword.runners.cpu.packing import PackedTensor
 from lastword.runners.cpu.program import Program
 from lastword.runners.cpu.quantization import Table
 
-VERSION = 4
+VERSION = 5
 """Raise this when the packed bytes change."""
 
 _HUGE_PAGE = 2 << 20
@@ -73,14 +74,39 @@ def _map(path: Path) -> Array:
 
 
 def _write(tensors: list[PackedTensor], path: Path) -> None:
-    pending = bytearray()
     with path.open("wb") as file:
+        pages, start = _Pages(file, sum(tensor.nbytes for tensor in tensors)), 0
         for tensor in track(tensors, "Packing weights", lambda tensor: tensor.nbytes):
+            places = [start + offset for offset in tensor.plane_starts]
             for chunk in tensor.chunks():
-                pending += chunk.reshape(-1).view(np.uint8).data
-                # Whole, aligned huge pages let the system cache the file in huge pages too.
-                whole = len(pending) // _HUGE_PAGE * _HUGE_PAGE
-                file.write(memoryview(pending)[:whole])
-                del pending[:whole]
-        file.write(pending)
-        assert file.tell() == sum(tensor.nbytes for tensor in tensors)
+                for plane, array in enumerate(chunk):
+                    pages.put(places[plane], array.reshape(-1).view(np.uint8))
+                    places[plane] += array.nbytes
+            start += tensor.nbytes
+            assert places[-1] == start
+
+
+class _Pages:
+    """Writes a file in whole, aligned huge pages, which lets the system cache it in such pages too.
+
+    Each byte must be put once, in any order. A page is held here until it is full.
+    """
+
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self._file, self._size = file, size
+        self._unfinished: dict[int, tuple[Array, int]] = {}
+        """By its place in the file, a page and how many bytes it has."""
+
+    def put(self, place: int, data: Array) -> None:
+        while len(data):
+            offset = place % _HUGE_PAGE
+            start, part = place - offset, data[: _HUGE_PAGE - offset]
+            empty = np.empty(min(_HUGE_PAGE, self._size - start), np.uint8)
+            page, filled = self._unfinished.pop(start, (empty, 0))
+            page[offset : offset + len(part)] = part
+            if filled + len(part) < len(page):
+                self._unfinished[start] = page, filled + len(part)
+            else:
+                self._file.seek(start)
+                self._file.write(page.data)
+            place, data = place + len(part), data[len(part) :]

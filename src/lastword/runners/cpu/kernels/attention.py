@@ -126,7 +126,7 @@ def _score(op: Attend, bundle: Bundle, start: int, blocks: int) -> None:
         for query in range(0, bundle.queries, tall):
             height, source = min(tall, bundle.queries - query), (queries + query * groups).address
             target = (floats(bundle.scratch) + query * SCORE_ROW + block * BLOCK).address
-            tile_keys(height, source, width, panel, groups, target, stride, 0, ahead, lines)
+            tile_keys(height, source, width, groups, target, stride, 0, panel, ahead, lines)
             lines = 1
 
 
@@ -222,7 +222,7 @@ def _mix(op: Attend, bundle: Bundle, blocks: int, next_row: int, next_start: int
             source = bundle.scratch.address + WEIGHTS_AT + query * width
             target = (_output(op, bundle, query) + part * COLUMNS).address
             tile_values(
-                height, source, width, panels.address, blocks, target, stride, 1, ahead, lines
+                height, source, width, blocks, target, stride, 1, panels.address, ahead, lines
             )
             lines = 1
 

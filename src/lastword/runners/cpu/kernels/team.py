@@ -8,6 +8,8 @@ A cursor packs (epoch, end, next) into one word. A helper that is still in an ol
 a task, because its epoch is wrong.
 """
 
+from typing import NamedTuple
+
 from llvmlite import ir
 
 from lastword.runners.cpu.kernels import emit
@@ -85,20 +87,28 @@ def _task_count(stage: Stage) -> int:
     return min(stage.units[0] * stage.tasks_per_unit, stage.task_limit)
 
 
+class Upcoming(NamedTuple):
+    """The weights that a thread will read next."""
+
+    start: BytePointer
+    plane_bytes: int
+
+
 @kernel
-def _next_weights(plan: Plan, index: int, thread: int) -> BytePointer:
-    """The weights that a thread will read first after stage `index`."""
+def _upcoming(plan: Plan, index: int, thread: int) -> Upcoming:
     for following in range(index + 1, plan.stage_count):
         stage = stage_at(plan.stages + following * STAGE_WORDS)
         if stage.weights:
-            return stage.weights + stage.task_limit * thread // plan.threads * stage.task_bytes
-    return int8s(plan.stages)
+            first_task = stage.task_limit * thread // plan.threads
+            start = stage.weights + stage.plane_bytes // stage.task_limit * first_task
+            return Upcoming(start, stage.plane_bytes)
+    return Upcoming(int8s(plan.stages), 0)
 
 
 @kernel
 def _work(plan: Plan, thread: int, epoch: int) -> None:
     scratch = plan.scratch + thread * plan.scratch_bytes
-    ahead = _next_weights(plan, 0, thread)
+    ahead, plane_bytes = _upcoming(plan, 0, thread)
     for index in range(plan.stage_count):
         stage = stage_at(plan.stages + index * STAGE_WORDS)
         unfinished = plan.unfinished + index * LINE_WORDS
@@ -113,7 +123,7 @@ def _work(plan: Plan, thread: int, epoch: int) -> None:
             if _read(unfinished) == 0:
                 break
         if stage.weights:
-            ahead = _next_weights(plan, index, thread)
+            ahead, plane_bytes = _upcoming(plan, index, thread)
         spins = 0
         while _read(unfinished):
             if _read(plan.epoch) != epoch:
@@ -122,9 +132,10 @@ def _work(plan: Plan, thread: int, epoch: int) -> None:
             if spins > SPINS:
                 sched_yield()
                 continue
-            for _ in range(8):  # Keep memory busy while waiting.
-                prefetch(ahead)
-                ahead += LINE
+            for plane in range(4):  # Keep memory busy while waiting.
+                prefetch(ahead + plane * plane_bytes)
+                prefetch(ahead + plane * plane_bytes + LINE)
+            ahead += 2 * LINE
             spin_hint()
 
 

@@ -72,10 +72,14 @@ def _larger(b: Builder, x: Value, y: Value) -> Value:
     return b.select(b.fcmp_ordered(">", x, y), x, y)
 
 
-def _reduce(b: Builder, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    while (count := x.type.count) > 1:
+def _folded(b: Builder, x: Value, combine: Callable[[Value, Value], Value], lanes: int) -> Value:
+    while (count := x.type.count) > lanes:
         x = combine(emit.pick(b, x, range(count // 2)), emit.pick(b, x, range(count // 2, count)))
-    return b.extract_element(x, I32(0))
+    return x
+
+
+def _reduce(b: Builder, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    return b.extract_element(_folded(b, x, combine, 1), I32(0))
 
 
 @primitive
@@ -120,12 +124,42 @@ def total(b: Builder, x: Floats) -> float:
     return _reduce(b, x, b.fadd)
 
 
+def _neighbours(b: Builder, x: Value) -> Value:
+    return emit.pick(b, x, [lane ^ 1 for lane in range(x.type.count)])
+
+
 @primitive
-def pair_sums(b: Builder, low: Floats, high: Floats) -> Floats:
-    """The sum of each even lane and the next, in an order that suits x86's shuffles."""
-    evens = [4 * (i // 4) + 2 * (i % 2) + LANES * (i // 2 % 2) for i in range(LANES)]
-    odds = [lane + 1 for lane in evens]
-    return b.fadd(emit.pick(b, low, evens, high), emit.pick(b, low, odds, high))
+def pair_sums(b: Builder, x: Floats) -> Floats:
+    """Lanes 2i and 2i + 1 both get their sum."""
+    return b.fadd(x, _neighbours(b, x))
+
+
+def _by_subtotal(b: Builder, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """The first two lanes of every four are combined, and so are the last two. Each gets its result."""
+    quad = _folded(b, x, combine, 4)
+    return emit.pick(b, combine(quad, _neighbours(b, quad)), list(range(4)) * (LANES // 4))
+
+
+@primitive
+def subtotals(b: Builder, x: Floats) -> Floats:
+    return _by_subtotal(b, x, b.fadd)
+
+
+@primitive
+def largest_by_subtotal(b: Builder, x: Floats) -> Floats:
+    return _by_subtotal(b, x, lambda left, right: _larger(b, left, right))
+
+
+@primitive
+def subtotal_word(b: Builder, x: Floats) -> int:
+    """The two subtotals' values, which are whole numbers, as int16s in one word."""
+    shorts = b.trunc(b.fptosi(emit.pick(b, x, [0, 2]), vector(I32, 2)), vector(I16, 2))
+    return b.sext(b.bitcast(shorts, I32), I64)
+
+
+@kernel
+def nearest(x: Floats) -> Floats:
+    return x + _ROUNDER - _ROUNDER
 
 
 @primitive

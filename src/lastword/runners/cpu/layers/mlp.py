@@ -31,7 +31,7 @@ class Mlp:
     def forward(self, p: Program, rows: Rows, output: Output) -> None:
         inner = p.rows("inner", padded_range(self.size))
         expand, groups = self.expand(p, rows, inner.groups), len(inner.columns) // GROUP
-        p.run(expand, Tasks(groups, groups, weights=expand.matrix.panels))
+        p.run(expand, Tasks(groups, groups, matrix=expand.matrix))
         p.project_out(inner, f"{self.module}.{self.style.output}", output, biased=self.style.biases)
 
     def expand(self, p: Program, rows: Rows, target: ByteGroups, experts: int = 1) -> Expand:

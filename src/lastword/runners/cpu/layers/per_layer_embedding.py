@@ -64,5 +64,5 @@ class _Gate:
         matrix = p.matrix([gate], rows.columns)
         own = p.buffer(_BUFFER, FloatPointer, width) + self.layer * padded(size)
         expand = Expand(rows.groups, matrix, inner.groups, Activation.GELU_TANH, False, own, width)
-        p.run(expand, Tasks(groups, groups, weights=matrix.panels))
+        p.run(expand, Tasks(groups, groups, matrix=matrix))
         p.project_out(inner, f"{self.prefix}_projection", output)

@@ -7,7 +7,8 @@ from llvmlite import ir
 from lastword.runners.cpu.instructions import InstructionSet
 from lastword.runners.cpu.kernels import emit
 from lastword.runners.cpu.kernels.emit import I64, Builder, Value, vector
-from lastword.runners.cpu.kernels.tiles.multiplier import Multiplier, Strip, Sums
+from lastword.runners.cpu.kernels.tiles.multiplier import Multiplier, Sums
+from lastword.runners.cpu.kernels.tiles.panel import Strip
 from lastword.runners.cpu.layout import GROUP, KEYS, Encoding
 
 _REGISTER = 16

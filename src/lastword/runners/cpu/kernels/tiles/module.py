@@ -7,12 +7,13 @@ from llvmlite import ir
 from lastword.runners.cpu.instructions import Dot, InstructionSet
 from lastword.runners.cpu.kernels import emit
 from lastword.runners.cpu.kernels.emit import I32, I64, Value
+from lastword.runners.cpu.kernels.tiles.panel import MatrixPanel, panel_type
 from lastword.runners.cpu.kernels.tiles.tile import Arguments, Tile
 from lastword.runners.cpu.layout import KEYS, MATRICES, VALUES, Encoding
 
 
 def module_for(isa: InstructionSet) -> Any:
-    """An LLVM module that defines the tiles, `tile_rows`, `tile_limits_pairs` and `spin_hint`.
+    """An LLVM module that defines the tiles, `spin_hint` and the facts below.
 
     `tile_matrix` takes an index into `MATRICES`, and then the arguments of that encoding's tile.
     """
@@ -20,7 +21,7 @@ def module_for(isa: InstructionSet) -> Any:
     for encoding in (KEYS, VALUES):
         define_tile(module, isa, encoding)
 
-    b = emit.define(module, "tile_matrix", 1 + len(Arguments._fields))
+    b = emit.define(module, "tile_matrix", 1 + len(Arguments._fields + MatrixPanel._fields))
     which, *arguments = b.function.args
     unknown = b.append_basic_block()
     by_encoding = b.switch(which, unknown)
@@ -32,7 +33,8 @@ def module_for(isa: InstructionSet) -> Any:
     b.unreachable()
 
     emit.define(module, "tile_rows", 0).ret(I64(isa.rows))
-    emit.define(module, "tile_limits_pairs", 0).ret(I64(int(isa.dot is Dot.MULTIPLY_ADD)))
+    emit.define(module, "tile_stacked", 0).ret(I64(isa.stacked))
+    emit.define(module, "tile_has_subtotals", 0).ret(I64(int(isa.dot is Dot.MULTIPLY_ADD)))
 
     b = emit.define(module, "spin_hint", 0)
     if isa.machine == "x86_64":
@@ -44,17 +46,20 @@ def module_for(isa: InstructionSet) -> Any:
 
 
 def define_tile(module: Any, isa: InstructionSet, encoding: Encoding) -> Value:
-    """The function `tile_NAME`, which has separate code for each height."""
-    b = emit.define(module, f"tile_{encoding.name}", len(Arguments._fields))
+    """The function `tile_NAME`, which has separate code for each height. More rows are a stack."""
+    kind, count = panel_type(encoding), len(Arguments._fields)
+    b = emit.define(module, f"tile_{encoding.name}", count + len(kind._fields))
     b.function.attributes.add("noinline")
-    arguments = Arguments(*b.function.args)
-    done = b.append_basic_block()
-    by_height = b.switch(arguments.rows, done)
+    arguments, panel = Arguments(*b.function.args[:count]), kind(*b.function.args[count:])
+    stack = b.append_basic_block()
+    by_height = b.switch(arguments.rows, stack)
     for rows in range(1, isa.rows + 1):
         b.position_at_end(b.append_basic_block())
         by_height.add_case(I64(rows), b.block)
-        Tile(b, isa, encoding, rows).write(arguments)
-        b.branch(done)
-    b.position_at_end(done)
+        Tile(b, isa, encoding, rows).write(arguments, panel)
+        b.ret(I64(0))
+    b.position_at_end(stack)
+    if encoding.coding and isa.stacked > 1:
+        Tile(b, isa, encoding, isa.rows, isa.stacked).write(arguments, panel)
     b.ret(I64(0))
     return b.function

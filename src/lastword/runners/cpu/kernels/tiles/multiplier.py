@@ -3,24 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from lastword.runners.cpu.instructions import InstructionSet
 from lastword.runners.cpu.kernels import emit
 from lastword.runners.cpu.kernels.emit import I8, I16, I32, I64, Builder, Type, Value, vector
+from lastword.runners.cpu.kernels.tiles.panel import Strip
 from lastword.runners.cpu.layout import CODE_FIELDS, COLUMNS, GROUP, KEYS, BitField, Encoding
 
 Sums: TypeAlias = dict[tuple[int, int], Value]
 """Vectors of int32, by row and by vector of columns."""
-
-
-class Strip(NamedTuple):
-    """Some neighbouring columns of a panel group."""
-
-    panel: Value
-    first: Value
-    """How many vectors of columns come before it."""
-    vectors: int
 
 
 class Multiplier(ABC):
@@ -64,7 +56,7 @@ class Multiplier(ABC):
         return [self._operand(strip, quad, index) for index in range(strip.vectors)]
 
     def _operand(self, strip: Strip, quad: int, index: int) -> Value:
-        coding = self.encoding.coding
+        coding = strip.group.coding
         if coding is None:
             return self._word(strip, quad, index)
         fields = CODE_FIELDS[coding.bits][quad]
@@ -75,9 +67,10 @@ class Multiplier(ABC):
         return self.b.add(codes, emit.constant(self.octets, coding.levels[0] + self.bias))
 
     def _word(self, strip: Strip, word: int, index: int) -> Value:
+        plane, word = divmod(word, strip.group.plane_words)
         offset = (word * COLUMNS + index * self.isa.lanes) * 4
         first = self.b.mul(strip.first, I64(self.isa.lanes * 4))
-        return emit.read(self.b, self.octets, self.b.add(strip.panel, first), offset)
+        return emit.read(self.b, self.octets, self.b.add(strip.group.planes[plane], first), offset)
 
     def _field(self, word: Value, field: BitField) -> Value:
         mask = emit.constant(self.octets, (1 << field.width) - 1 << field.position)

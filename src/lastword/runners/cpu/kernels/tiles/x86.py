@@ -10,16 +10,22 @@ from llvmlite import ir
 
 from lastword.runners.cpu.kernels import emit
 from lastword.runners.cpu.kernels.emit import I32, Value
-from lastword.runners.cpu.kernels.tiles.multiplier import Multiplier, Strip, Sums
+from lastword.runners.cpu.kernels.tiles.multiplier import Multiplier, Sums
+from lastword.runners.cpu.kernels.tiles.panel import Strip
 from lastword.runners.cpu.layout import (
     GROUP,
     KEYS,
+    NARROW_BIAS,
     OFFSET_BIAS,
-    PAIR_LIMIT,
     ROW_HALF_OFFSET,
+    ROW_NARROW_OFFSET,
     ROW_OFFSET,
-    VALUES,
+    ROW_STEPS,
+    SUBTOTAL_LIMIT,
 )
+
+_HALVES = ((range(4), ROW_HALF_OFFSET), (range(4, 8), ROW_OFFSET))
+"""With AVX2, the quads of each half of a group, and the word that has their offsets."""
 
 
 class _X86(Multiplier):
@@ -28,25 +34,6 @@ class _X86(Multiplier):
         """The least power of two that leaves no level negative, or zero if none is."""
         lowest = min(self.encoding.coding.levels) if self.encoding.coding else 0
         return 1 << (-lowest - 1).bit_length() if lowest else 0
-
-    def start(self, row: int, quads: range) -> Value:
-        """What undoes the bias, in each lane of a row's sums."""
-        b = self.b
-        if not self.bias:
-            return emit.constant(self.words, 0)
-        offset = self.row_word(I32, row, ROW_OFFSET)
-        if self.bias == OFFSET_BIAS:
-            return offset
-        if len(quads) < GROUP // 4:
-            first_half = self.row_word(I32, row, ROW_HALF_OFFSET)
-            offset = b.sub(emit.pinned(b, offset, "v"), first_half) if quads.start else first_half
-        # Unless it is pinned, LLVM shifts the scalar, which then has to cross to a vector register.
-        shift = (OFFSET_BIAS // self.bias).bit_length() - 1
-        return b.ashr(emit.pinned(b, offset, "v"), emit.constant(self.words, shift))
-
-    def starts(self, strip: Strip, quads: range) -> Sums:
-        by_row = [self.start(row, quads) for row in range(len(self.inputs))]
-        return {(row, index): by_row[row] for row, index in self.zeros(strip)}
 
     def shifted(self, word: Value, count: int) -> Value:
         """x86 cannot shift single bytes."""
@@ -63,7 +50,7 @@ class Vnni(_X86):
     """One instruction multiplies a quad and adds it to a sum."""
 
     def sums(self, strip: Strip, quads: range) -> Sums:
-        b, sums = self.b, self.starts(strip, quads)
+        b, sums = self.b, self._starts(strip, quads)
         instruction = "vpdpwssd" if self.encoding is KEYS else "vpdpbusd"
         name = f"llvm.x86.avx512.{instruction}.{self.isa.lanes * 32}"
         for quad in quads:
@@ -75,32 +62,78 @@ class Vnni(_X86):
                     sums[row, index] = emit.call(b, name, self.words, sums[row, index], *sides)
         return sums
 
+    def _start(self, row: int, quads: range) -> Value:
+        """What undoes the bias, in each lane of a row's sums."""
+        b = self.b
+        if not self.bias:
+            return emit.constant(self.words, 0)
+        offset = self.row_word(I32, row, ROW_OFFSET)
+        if self.bias == OFFSET_BIAS:
+            return offset
+        if len(quads) < GROUP // 4:
+            first_half = self.row_word(I32, row, ROW_HALF_OFFSET)
+            offset = b.sub(emit.pinned(b, offset, "v"), first_half) if quads.start else first_half
+        # Unless it is pinned, LLVM shifts the scalar, which then has to cross to a vector register.
+        shift = (OFFSET_BIAS // self.bias).bit_length() - 1
+        return b.ashr(emit.pinned(b, offset, "v"), emit.constant(self.words, shift))
+
+    def _starts(self, strip: Strip, quads: range) -> Sums:
+        by_row = [self._start(row, quads) for row in range(len(self.inputs))]
+        return {(row, index): by_row[row] for row, index in self.zeros(strip)}
+
 
 class Avx2(_X86):
-    """`vpmaddubsw` adds each pair of byte products in 16 bits, and would saturate.
+    """`vpmaddubsw` adds each pair of byte products in 16 bits. Widening costs as much again.
 
-    So rows are rounded such that no pair of neighbours adds up to more than `PAIR_LIMIT`. A pair of
-    products is then at most that times the largest weight, which fits even at 8 bits. Narrower
-    weights are added up in 16 bits for as many quads as fit, which is all that share a scale.
+    So subtotals stay in 16 bits for as long as they can, and rows are rounded such that they fit:
+
+    - No pair of a row's neighbours adds up to more than `PAIR_LIMIT`, so no product saturates.
+    - In half a group, a subtotal's integers have magnitudes of at most `SUBTOTAL_LIMIT` in all. It
+      may wrap around on the way, but with its offset it is the sum for signed levels, which fits.
+    - With *narrow* weights, the sum for a whole group fits.
+
+    Widening is a multiplication, so it applies each subtotal's step at no cost. Those steps win back
+    more precision than the limits take.
 
     Products and sums are pinned. Otherwise LLVM regroups the additions into trees, which need more
     registers than there are.
     """
 
+    @property
+    def _is_narrow(self) -> bool:
+        coding = self.encoding.coding
+        if coding is None or coding.scales > 1:
+            return False
+        return max(map(abs, coding.levels)) * 2 * SUBTOTAL_LIMIT < 2**15
+
+    @property
+    def bias(self) -> int:
+        return super().bias if self._is_narrow else OFFSET_BIAS
+
     def sums(self, strip: Strip, quads: range) -> Sums:
-        b, coding = self.b, self.encoding.coding
-        fits_16_bits = coding and (max(coding.levels) + self.bias) * PAIR_LIMIT * len(quads) < 2**15
-        if not fits_16_bits:
-            multiply = self._pairs_of_shorts if self.encoding is KEYS else self._quads_of_bytes
-            return self._add(self.starts(strip, quads), strip, quads, multiply)
-        nothing = dict.fromkeys(self.zeros(strip), emit.constant(self.shorts, 0))
+        b = self.b
+        if not self.encoding.coding:
+            multiply = self._pairs_of_shorts if self.encoding is KEYS else self._weighted_values
+            return self._add(self.zeros(strip), strip, quads, multiply)
+        if self._is_narrow:
+            return self._widened(strip, quads, ROW_NARROW_OFFSET, self.bias // NARROW_BIAS)
+        sums, *others = (
+            self._widened(strip, half, word, 1) for half, word in _HALVES if half.start in quads
+        )
+        for other in others:
+            sums = {cell: emit.pinned(b, b.add(other[cell], sums[cell]), "x") for cell in sums}
+        return sums
+
+    def _widened(self, strip: Strip, quads: range, offset_word: int, offset_times: int) -> Sums:
+        b, nothing = self.b, dict.fromkeys(self.zeros(strip), emit.constant(self.shorts, 0))
         sums = self._add(nothing, strip, quads, self._pairs_of_bytes)
         for row in range(len(self.inputs)):
-            start = self.start(row, quads)
+            steps = self.row_word(I32, row, ROW_STEPS)
+            offsets = b.bitcast(self.row_word(I32, row, offset_word), self.shorts)
+            offsets = b.mul(offsets, emit.constant(self.shorts, offset_times))
             for index in range(strip.vectors):
-                sums[row, index] = emit.pinned(
-                    b, b.add(self._widened(sums[row, index]), start), "x"
-                )
+                subtotals = b.add(sums[row, index], offsets)
+                sums[row, index] = emit.pinned(b, self._pairs_of_shorts(subtotals, steps), "x")
         return sums
 
     def _add(
@@ -116,15 +149,12 @@ class Avx2(_X86):
                     sums[row, index] = emit.pinned(b, b.add(sums[row, index], product), "x")
         return sums
 
-    def _quads_of_bytes(self, operand: Value, items: Value) -> Value:
-        return self._widened(self._pairs_of_bytes(operand, items))
-
-    def _widened(self, pairs: Value) -> Value:
+    def _weighted_values(self, values: Value, weights: Value) -> Value:
+        pairs = self._pairs_of_bytes(weights, values)
         return self._pairs_of_shorts(pairs, emit.constant(self.shorts, 1))
 
-    def _pairs_of_bytes(self, operand: Value, items: Value) -> Value:
-        unsigned_first = (items, operand) if self.encoding is VALUES else (operand, items)
-        sides = (self.b.bitcast(side, self.octets) for side in unsigned_first)
+    def _pairs_of_bytes(self, unsigned: Value, signed: Value) -> Value:
+        sides = (self.b.bitcast(side, self.octets) for side in (unsigned, signed))
         return emit.call(self.b, "llvm.x86.avx2.pmadd.ub.sw", self.shorts, *sides)
 
     def _pairs_of_shorts(self, first: Value, second: Value) -> Value:
