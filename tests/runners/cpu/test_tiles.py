@@ -81,7 +81,7 @@ def random_rows_in_subtotals(count, rng):
 
 
 def check(address, isa, encoding):
-    rng, stacked = np.random.default_rng(0), isa.stacked if encoding.coding else 1
+    rng, stacked = np.random.default_rng(0), isa.stacked if encoding.bits < 8 else 1
     *heights, most = *range(1, isa.rows), *range(isa.rows, isa.rows * stacked + 1, isa.rows)
     panel, columns = random_panel(encoding, rng)
     rows, values = random_rows(encoding, most, rng)

@@ -20,7 +20,7 @@ from lastword.runners.cpu.layers.mlp import Mlp
 from lastword.runners.cpu.layers.per_layer_embedding import PerLayerEmbedding
 from lastword.runners.cpu.layers.prediction import PredictionHead
 from lastword.runners.cpu.layout import padded
-from lastword.runners.cpu.operations import Normalize, SoftCap
+from lastword.runners.cpu.operations import SoftCap
 from lastword.runners.cpu.packing import Source, padded_range
 from lastword.runners.cpu.pointers import FloatPointer
 from lastword.runners.cpu.program import Program, Stream
@@ -78,10 +78,7 @@ class Architecture:
         """The whole pass, to the buffer `logits`."""
         p, size = self.body(checkpoint, bits), self.vocabulary_size
         p.wanted_only = True
-        normed = p.rows("normed", p.columns)
-        p.run(
-            Normalize(p.hidden, normed.groups, p.norm(self.final_norm, p.columns, self.logit_scale))
-        )
+        normed = p.normalize(p.hidden, self.final_norm, p.columns, self.logit_scale)
         head_start = len(p.operations)
         logits = p.buffer("logits", FloatPointer, padded(size))
         head = Source(f"{self.head}.weight", size, padded_range(size), sensitive=True)

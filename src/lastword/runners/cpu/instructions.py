@@ -32,7 +32,7 @@ class InstructionSet(NamedTuple):
     rows: int
     """Rows in the tallest tile."""
     stacked: int = 1
-    """Tiles in the tallest stack."""
+    """Tiles in the tallest stack, for weights of fewer than 8 bits."""
     prefetches_weights: bool = True
     """On the processors that have only AVX2, that slows their own prefetchers down."""
 

@@ -218,11 +218,11 @@ class Program:
         self.scratch_bytes = max(self.scratch_bytes, scratch)
 
     def normalize(
-        self, source: FloatPointer, module: str | None, columns: Array, buffer: str = "normed"
+        self, source: FloatPointer, module: str | None, columns: Array, scale: float = 1
     ) -> Rows:
         """With no module, the rows are only quantised."""
-        rows = self.rows(buffer, columns)
-        self.run(Normalize(source, rows.groups, self.norm(module, columns)))
+        rows, norm = self.rows("normed", columns), self.norm(module, columns, scale)
+        self.run(Normalize(source, rows.groups, norm), scratch=norm.size * 4)
         return rows
 
     def add_normalized(self, source: FloatPointer, module: str, output: Output) -> None:

@@ -23,13 +23,13 @@ from lastword.runners.cpu.kernels.language import (
 from lastword.runners.cpu.kernels.products import (
     BYTE_GROUP,
     SHORT_GROUP,
-    TINY,
     quantize_bytes,
     tile_rows,
 )
 from lastword.runners.cpu.kernels.rotation import KEY_GROUP, VALUE_GROUP, keys_at
 from lastword.runners.cpu.kernels.vectors import (
     INFINITY,
+    TINY,
     exp2,
     fill,
     keep_first,

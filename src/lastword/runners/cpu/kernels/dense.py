@@ -1,9 +1,9 @@
 """The operations that treat every row alike: norms, projections and MLPs."""
 
-from lastword.runners.cpu.kernels.language import task
+from lastword.runners.cpu.kernels.language import floats, task
 from lastword.runners.cpu.kernels.norms import inverse_rms
 from lastword.runners.cpu.kernels.panels import expand_panel, project_panel
-from lastword.runners.cpu.kernels.products import quantize_bytes
+from lastword.runners.cpu.kernels.products import quantize_many
 from lastword.runners.cpu.kernels.vectors import fma, load, splat, store, times_sigmoid
 from lastword.runners.cpu.layout import GROUP, LANES
 from lastword.runners.cpu.operations import (
@@ -21,12 +21,12 @@ from lastword.runners.cpu.pointers import BytePointer
 def normalize(op: Normalize, row: int, rows: int, scratch: BytePointer) -> None:
     size, gains = op.norm.size, op.norm.gains
     source, target = op.source + row * size, op.target + row * (size // GROUP)
-    factor = inverse_rms(source, op.norm)
-    for i in range(0, size, GROUP):
-        low, high = load(source, i), load(source, i + LANES)
-        if gains:
-            low, high = low * factor * load(gains, i), high * factor * load(gains, i + LANES)
-        quantize_bytes(target + i // GROUP, low, high)
+    if gains:
+        factor, normed = inverse_rms(source, op.norm), floats(scratch)
+        for i in range(0, size, LANES):
+            store(normed, i, load(source, i) * factor * load(gains, i))
+        source = normed
+    quantize_many(target, 1, source, GROUP, size // GROUP)
 
 
 @task

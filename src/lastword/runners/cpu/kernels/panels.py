@@ -3,7 +3,7 @@
 import math
 
 from lastword.runners.cpu.kernels.language import Floats, floats, kernel
-from lastword.runners.cpu.kernels.products import multiply, quantize_bytes
+from lastword.runners.cpu.kernels.products import multiply, quantize_many
 from lastword.runners.cpu.kernels.vectors import (
     fma,
     load,
@@ -83,8 +83,4 @@ def expand_panel(
         elif op.factors:
             up = load(op.factors, row * op.factors_width + index * COLUMNS + lane)
         store(gate, lane, _activate(op.activation, load(gate, lane), up))
-    for row in range(rows):
-        inner = products + row * 2 * COLUMNS
-        quantize_bytes(
-            op.target + (first + row) * groups + index, load(inner, 0), load(inner, LANES)
-        )
+    quantize_many(op.target + first * groups + index, groups, products, 2 * COLUMNS, rows)

@@ -3,46 +3,35 @@
 import numpy as np
 
 from lastword.runners.cpu.kernels.language import Floats, external, floats, int8s, int32s, kernel
+from lastword.runners.cpu.kernels.subtotals import choose_steps, round_to_steps
 from lastword.runners.cpu.kernels.vectors import (
+    TINY,
     largest,
-    largest_by_subtotal,
+    load,
     magnitude,
     maximum,
-    nearest,
-    pair_sums,
-    splat,
     store_bytes,
     store_shorts,
-    subtotal_word,
-    subtotals,
-    total,
 )
 from lastword.runners.cpu.layout import (
     BYTE_LIMIT,
     GROUP,
     KEYS,
     LANES,
-    NARROW_BIAS,
     OFFSET_BIAS,
     ROW_HALF_OFFSET,
-    ROW_NARROW_OFFSET,
     ROW_OFFSET,
     ROW_SCALE,
-    ROW_STEPS,
     ROW_SUM,
     SHORT_LIMIT,
-    STEP_LIMIT,
-    SUBTOTAL_LIMIT,
     WEIGHTS,
 )
 from lastword.runners.cpu.operations import Matrix
-from lastword.runners.cpu.pointers import ByteGroups, BytePointer, FloatPointer, ShortGroups
+from lastword.runners.cpu.pointers import ByteGroups, FloatPointer, ShortGroups
 
 BYTE_GROUP = WEIGHTS.row_group
+BYTE_PANEL_GROUP = WEIGHTS.panel_group
 SHORT_GROUP = KEYS.row_group
-SUBTOTAL_WEIGHT = np.float32(BYTE_LIMIT / (SUBTOTAL_LIMIT - 4))
-"""Rounding adds at most 4 to the magnitudes of eight integers."""
-TINY = np.float32(1e-30)
 PREFETCH_DISTANCE = 4096
 
 tile_rows = external("tile_rows", 0)
@@ -52,39 +41,12 @@ tile_matrix = external("tile_matrix", 13)
 
 
 @kernel
-def _peaks(half: Floats) -> Floats:
-    """What must each become at most `BYTE_LIMIT`. Rounding then leaves a pair within its limit."""
-    singles_and_pairs = maximum(magnitude(half), magnitude(pair_sums(half)))
-    return maximum(singles_and_pairs, subtotals(magnitude(half)) * SUBTOTAL_WEIGHT)
-
-
-@kernel
-def _quantize_for_subtotals(target: BytePointer, low: Floats, high: Floats) -> None:
-    """Within the limits that `tiles.x86.Avx2` relies on."""
-    peaks = largest_by_subtotal(maximum(_peaks(low), _peaks(high)))
-    peak = max(largest(peaks), TINY)
-    steps = nearest(peaks * (np.float32(STEP_LIMIT - 1) / peak) + 1.0)  # Always rounded up.
-    scale = peak * np.float32(1 / (BYTE_LIMIT * (STEP_LIMIT - 1)))
-    units = steps * scale
-    factors = splat(1.0) / units
-    low, high = low * factors, high * factors
-    store_bytes(target, low, high)
-    first, second = subtotals(nearest(low)), subtotals(nearest(high))
-    words = int32s(target + GROUP)
-    floats(words)[ROW_SCALE] = scale
-    floats(words)[ROW_SUM] = total((first + second) * units) * np.float32(-2 / LANES)
-    words[ROW_STEPS] = subtotal_word(steps)
-    words[ROW_HALF_OFFSET] = subtotal_word(first * -OFFSET_BIAS)
-    words[ROW_OFFSET] = subtotal_word(second * -OFFSET_BIAS)
-    words[ROW_NARROW_OFFSET] = subtotal_word((first + second) * -NARROW_BIAS)
-
-
-@kernel
 def quantize_bytes(group: ByteGroups, low: Floats, high: Floats) -> None:
     """Write 32 floats as an 8-bit row group."""
     target = int8s(group)
     if tile_has_subtotals():
-        _quantize_for_subtotals(target, low, high)
+        choose_steps(target, low, high)
+        round_to_steps(target, low, high)
         return
     peak = max(largest(maximum(magnitude(low), magnitude(high))), TINY)
     factor, scale = np.float32(BYTE_LIMIT) / peak, peak * np.float32(1 / BYTE_LIMIT)
@@ -95,6 +57,27 @@ def quantize_bytes(group: ByteGroups, low: Floats, high: Floats) -> None:
     int32s(target + GROUP)[ROW_OFFSET] = -OFFSET_BIAS * summed
     floats(target + GROUP)[ROW_SUM] = np.float32(-summed) * scale
     int32s(target + GROUP)[ROW_HALF_OFFSET] = -OFFSET_BIAS * first_half
+
+
+@kernel
+def quantize_many(
+    target: ByteGroups, target_stride: int, source: FloatPointer, source_stride: int, count: int
+) -> None:
+    """`quantize_bytes` for groups at even distances."""
+    if not tile_has_subtotals():
+        for i in range(count):
+            at = i * source_stride
+            quantize_bytes(target + i * target_stride, load(source, at), load(source, at + LANES))
+        return
+    # In one loop, a group's chain of steps is too long for the processor to start on the next one's.
+    for i in range(count):
+        at = i * source_stride
+        choose_steps(int8s(target + i * target_stride), load(source, at), load(source, at + LANES))
+    for i in range(count):
+        at = i * source_stride
+        round_to_steps(
+            int8s(target + i * target_stride), load(source, at), load(source, at + LANES)
+        )
 
 
 @kernel
@@ -109,10 +92,11 @@ def quantize_shorts(group: ShortGroups, low: Floats, high: Floats) -> None:
 
 
 @kernel
-def _next_height(rows: int) -> int:
+def _next_height(matrix: Matrix, rows: int) -> int:
     """As tall a stack as there are rows for, or else a tile that shares them evenly with the rest."""
     stacked = min(rows // tile_rows(), tile_stacked())
-    if stacked > 1:
+    is_widened = matrix.group_bytes < BYTE_PANEL_GROUP
+    if is_widened and stacked > 1:
         return stacked * tile_rows()
     tiles = (rows + tile_rows() - 1) // tile_rows()
     return (rows + tiles - 1) // tiles
@@ -139,7 +123,7 @@ def multiply(
     source, width = inputs.address, groups * BYTE_GROUP
     target, stride = outputs.address, output_width * 4
     while rows:
-        height = _next_height(rows)
+        height = _next_height(matrix, rows)
         tile_matrix(
             encoding,
             height,

@@ -6,8 +6,9 @@ same keys are neighbours, and share each load.
 
 from lastword.runners.cpu.kernels.language import floats, int32s, kernel, short_groups, task
 from lastword.runners.cpu.kernels.norms import inverse_rms
-from lastword.runners.cpu.kernels.products import TINY, quantize_shorts
+from lastword.runners.cpu.kernels.products import quantize_shorts
 from lastword.runners.cpu.kernels.vectors import (
+    TINY,
     largest,
     load,
     magnitude,

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba.extending import overload
 
@@ -18,6 +19,7 @@ from lastword.runners.cpu.pointers import BytePointer, FloatPointer
 
 LOG2_E = 1.4426950408889634
 INFINITY = float("inf")
+TINY = np.float32(1e-30)
 _ROUNDER = 1.5 * 2**23
 """Adding this rounds a small float to an integer, which is then the low bits of the sum."""
 
@@ -68,18 +70,22 @@ _define_operator((operator.mul,), "fmul")
 _define_operator((operator.truediv,), "fdiv")
 
 
-def _larger(b: Builder, x: Value, y: Value) -> Value:
+def larger(b: Builder, x: Value, y: Value) -> Value:
     return b.select(b.fcmp_ordered(">", x, y), x, y)
 
 
-def _folded(b: Builder, x: Value, combine: Callable[[Value, Value], Value], lanes: int) -> Value:
+def absolute(b: Builder, x: Value) -> Value:
+    return emit.call(b, f"llvm.fabs.v{x.type.count}f32", x.type, x)
+
+
+def folded(b: Builder, x: Value, combine: Callable[[Value, Value], Value], lanes: int) -> Value:
     while (count := x.type.count) > lanes:
         x = combine(emit.pick(b, x, range(count // 2)), emit.pick(b, x, range(count // 2, count)))
     return x
 
 
 def _reduce(b: Builder, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    return b.extract_element(_folded(b, x, combine, 1), I32(0))
+    return b.extract_element(folded(b, x, combine, 1), I32(0))
 
 
 @primitive
@@ -89,7 +95,7 @@ def fma(b: Builder, x: Floats, y: Floats, z: Floats) -> Floats:
 
 @primitive
 def maximum(b: Builder, x: Floats, y: Floats) -> Floats:
-    return _larger(b, x, y)
+    return larger(b, x, y)
 
 
 @primitive
@@ -99,12 +105,12 @@ def minimum(b: Builder, x: Floats, y: Floats) -> Floats:
 
 @primitive
 def magnitude(b: Builder, x: Floats) -> Floats:
-    return emit.call(b, f"llvm.fabs.v{LANES}f32", x.type, x)
+    return absolute(b, x)
 
 
 @primitive
 def largest(b: Builder, x: Floats) -> float:
-    return _reduce(b, x, lambda left, right: _larger(b, left, right))
+    return _reduce(b, x, lambda left, right: larger(b, left, right))
 
 
 @primitive
@@ -115,51 +121,13 @@ def largest_of_eight(b: Builder, address: FloatPointer) -> Floats:
         low = [lane for lane in range(2 * LANES) if lane // width % 2 == 0]
         high = [lane + width for lane in low]
         pairs = zip(parts[::2], parts[1::2] or parts, strict=True)
-        parts = [_larger(b, emit.pick(b, x, low, y), emit.pick(b, x, high, y)) for x, y in pairs]
+        parts = [larger(b, emit.pick(b, x, low, y), emit.pick(b, x, high, y)) for x, y in pairs]
     return parts[0]
 
 
 @primitive
 def total(b: Builder, x: Floats) -> float:
     return _reduce(b, x, b.fadd)
-
-
-def _neighbours(b: Builder, x: Value) -> Value:
-    return emit.pick(b, x, [lane ^ 1 for lane in range(x.type.count)])
-
-
-@primitive
-def pair_sums(b: Builder, x: Floats) -> Floats:
-    """Lanes 2i and 2i + 1 both get their sum."""
-    return b.fadd(x, _neighbours(b, x))
-
-
-def _by_subtotal(b: Builder, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """The first two lanes of every four are combined, and so are the last two. Each gets its result."""
-    quad = _folded(b, x, combine, 4)
-    return emit.pick(b, combine(quad, _neighbours(b, quad)), list(range(4)) * (LANES // 4))
-
-
-@primitive
-def subtotals(b: Builder, x: Floats) -> Floats:
-    return _by_subtotal(b, x, b.fadd)
-
-
-@primitive
-def largest_by_subtotal(b: Builder, x: Floats) -> Floats:
-    return _by_subtotal(b, x, lambda left, right: _larger(b, left, right))
-
-
-@primitive
-def subtotal_word(b: Builder, x: Floats) -> int:
-    """The two subtotals' values, which are whole numbers, as int16s in one word."""
-    shorts = b.trunc(b.fptosi(emit.pick(b, x, [0, 2]), vector(I32, 2)), vector(I16, 2))
-    return b.sext(b.bitcast(shorts, I32), I64)
-
-
-@kernel
-def nearest(x: Floats) -> Floats:
-    return x + _ROUNDER - _ROUNDER
 
 
 @primitive
@@ -181,7 +149,7 @@ def keep_first(x: Floats, count: int, other: float) -> Floats:
     return keep_lanes(x, (1 << max(0, min(count, LANES))) - 1, other)
 
 
-def _rounded(b: Builder, x: Value) -> Value:
+def rounded(b: Builder, x: Value) -> Value:
     rounder = emit.constant(x.type, _ROUNDER)
     return b.sub(b.bitcast(b.fadd(x, rounder), vector(I32)), b.bitcast(rounder, vector(I32)))
 
@@ -192,7 +160,7 @@ def store_bytes(b: Builder, address: BytePointer, low: Floats, high: Floats) -> 
 
     Returns their sum times 65,536, plus that of the first 16: one reduction gives both.
     """
-    halves = _rounded(b, low), _rounded(b, high)
+    halves = rounded(b, low), rounded(b, high)
     for index, half in enumerate(halves):
         emit.write(b, b.trunc(half, vector(I8)), address, index * LANES)
     both = b.add(b.shl(b.add(*halves), emit.constant(vector(I32), 16)), halves[0])
@@ -202,26 +170,26 @@ def store_bytes(b: Builder, address: BytePointer, low: Floats, high: Floats) -> 
 @primitive
 def store_shorts(b: Builder, address: BytePointer, x: Floats) -> None:
     """Round to int16 and store."""
-    emit.write(b, b.trunc(_rounded(b, x), vector(I16)), address)
+    emit.write(b, b.trunc(rounded(b, x), vector(I16)), address)
 
 
 @primitive
-def _times_power_of_two(b: Builder, x: Floats, rounded: Floats) -> Floats:
-    exponent = b.shl(b.bitcast(rounded, vector(I32)), emit.constant(vector(I32), 23))
+def _times_power_of_two(b: Builder, x: Floats, whole: Floats) -> Floats:
+    exponent = b.shl(b.bitcast(whole, vector(I32)), emit.constant(vector(I32), 23))
     return b.bitcast(b.add(b.bitcast(x, vector(I32)), exponent), x.type)
 
 
 @kernel
 def exp2(x: Floats) -> Floats:
     """Two to the power of x <= 0, within 4 parts in a million. Exactly 1 at 0, and 0 below -80."""
-    rounded = x + _ROUNDER
-    fraction = x - (rounded - _ROUNDER)
+    whole = x + _ROUNDER
+    fraction = x - (whole - _ROUNDER)
     series = fma(fraction, splat(0.0013333558), splat(0.0096181291))
     series = fma(fraction, series, splat(0.0555041087))
     series = fma(fraction, series, splat(0.2402265070))
     series = fma(fraction, series, splat(0.6931471806))
     series = fma(fraction, series, splat(1.0))
-    return zero_below(_times_power_of_two(series, rounded), x, -80.0)
+    return zero_below(_times_power_of_two(series, whole), x, -80.0)
 
 
 @kernel

@@ -59,7 +59,7 @@ def define_tile(module: Any, isa: InstructionSet, encoding: Encoding) -> Value:
         Tile(b, isa, encoding, rows).write(arguments, panel)
         b.ret(I64(0))
     b.position_at_end(stack)
-    if encoding.coding and isa.stacked > 1:
+    if encoding.bits < 8 and isa.stacked > 1:
         Tile(b, isa, encoding, isa.rows, isa.stacked).write(arguments, panel)
     b.ret(I64(0))
     return b.function

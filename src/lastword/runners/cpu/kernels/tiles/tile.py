@@ -123,7 +123,7 @@ class Tile:
     def _add_group(self, a: Arguments, group: PanelGroup, number: Value) -> None:
         b, isa, encoding = self._b, self._isa, self._encoding
         source = b.add(a.source, b.mul(number, I64(encoding.row_group)))
-        if self._is_stack and encoding.bits < 8:
+        if self._is_stack:
             group = self._widened(_MULTIPLIERS[isa.dot](b, isa, encoding, []), group)
         with self._each_tile(a) as top:
             inputs = self._row_addresses(source, a.source_stride, top)
