@@ -11,7 +11,7 @@ from llvmlite import ir
 from lastword.checkpoints.codings import CODINGS, Groups
 from lastword.runners.cpu import instructions, quantization
 from lastword.runners.cpu.kernels import emit
-from lastword.runners.cpu.kernels.tiles.module import define_tile
+from lastword.runners.cpu.kernels.tiles.module import define_tile, shapes_for
 from lastword.runners.cpu.layout import KEYS, MATRICES, VALUES
 from lastword.runners.cpu.native import kernels_for
 from tests.support.blocks import values_of
@@ -81,8 +81,8 @@ def random_rows_in_subtotals(count, rng):
 
 
 def check(address, isa, encoding):
-    rng, stacked = np.random.default_rng(0), isa.stacked if encoding.bits < 8 else 1
-    *heights, most = *range(1, isa.rows), *range(isa.rows, isa.rows * stacked + 1, isa.rows)
+    rng = np.random.default_rng(0)
+    *heights, most = (tiles * height for tiles, height in shapes_for(isa, encoding))
     panel, columns = random_panel(encoding, rng)
     rows, values = random_rows(encoding, most, rng)
     if encoding.coding and isa.dot is instructions.Dot.MULTIPLY_ADD:

@@ -31,10 +31,10 @@ class InstructionSet(NamedTuple):
     """How many a tile may fill with integer sums and the weights that they are waiting for."""
     rows: int
     """Rows in the tallest tile."""
-    stacked: int = 1
-    """Tiles in the tallest stack, for weights of fewer than 8 bits."""
+    has_stacks: bool = False
+    """It has tiles for `SHORT_STACK` and `TALL_STACK` too."""
     prefetches_weights: bool = True
-    """On the processors that have only AVX2, that slows their own prefetchers down."""
+    """On Zen 3, which has only AVX2, the processor's own prefetcher is faster when left alone."""
 
 
 _AVX2 = ("avx2", "fma", "f16c")
@@ -54,7 +54,7 @@ INSTRUCTION_SETS = (
         lanes=8,
         registers=14,
         rows=6,
-        stacked=3,
+        has_stacks=True,
         prefetches_weights=False,
     ),
     InstructionSet("neon-i8mm", "aarch64", _I8MM, Dot.NEON_MATRIX, lanes=4, registers=20, rows=8),

@@ -44,6 +44,19 @@ RECALLED = MAX_DRAFTS + 2
 """Hidden rows that a prediction head keeps: those of a token, of its drafts, and of the one before."""
 
 
+class Stack(NamedTuple):
+    """Several tiles that take each of a panel's groups in turn."""
+
+    tiles: int
+    height: int
+
+
+SHORT_STACK = Stack(2, 4)
+"""Of two such short tiles in turn, the first would wait for memory and the second leave it idle."""
+TALL_STACK = Stack(3, 6)
+"""For a prompt, with weights of fewer than 8 bits: they are widened once for all its tiles."""
+
+
 def padded(size: int) -> int:
     """Rounded up to a whole number of groups."""
     return -(-size // GROUP) * GROUP

@@ -1,5 +1,7 @@
 """Quantising rows, and multiplying them by weights."""
 
+import math
+
 import numpy as np
 
 from lastword.runners.cpu.kernels.language import Floats, external, floats, int8s, int32s, kernel
@@ -24,6 +26,8 @@ from lastword.runners.cpu.layout import (
     ROW_SCALE,
     ROW_SUM,
     SHORT_LIMIT,
+    SHORT_STACK,
+    TALL_STACK,
     WEIGHTS,
 )
 from lastword.runners.cpu.operations import Matrix
@@ -32,10 +36,11 @@ from lastword.runners.cpu.pointers import ByteGroups, FloatPointer, ShortGroups
 BYTE_GROUP = WEIGHTS.row_group
 BYTE_PANEL_GROUP = WEIGHTS.panel_group
 SHORT_GROUP = KEYS.row_group
+SHORT_STACK_ROWS, TALL_STACK_ROWS = math.prod(SHORT_STACK), math.prod(TALL_STACK)
 PREFETCH_DISTANCE = 4096
 
 tile_rows = external("tile_rows", 0)
-tile_stacked = external("tile_stacked", 0)
+tile_has_stacks = external("tile_has_stacks", 0)
 tile_has_subtotals = external("tile_has_subtotals", 0)
 tile_matrix = external("tile_matrix", 13)
 
@@ -92,12 +97,13 @@ def quantize_shorts(group: ShortGroups, low: Floats, high: Floats) -> None:
 
 
 @kernel
-def _next_height(matrix: Matrix, rows: int) -> int:
-    """As tall a stack as there are rows for, or else a tile that shares them evenly with the rest."""
-    stacked = min(rows // tile_rows(), tile_stacked())
+def _next_rows(matrix: Matrix, rows: int) -> int:
+    """Those of a stack, or else of a tile that shares the rows evenly with the tiles after it."""
     is_widened = matrix.group_bytes < BYTE_PANEL_GROUP
-    if is_widened and stacked > 1:
-        return stacked * tile_rows()
+    if tile_has_stacks() and is_widened and rows >= TALL_STACK_ROWS:
+        return TALL_STACK_ROWS
+    if tile_has_stacks() and rows == SHORT_STACK_ROWS:
+        return SHORT_STACK_ROWS
     tiles = (rows + tile_rows() - 1) // tile_rows()
     return (rows + tiles - 1) // tiles
 
@@ -123,7 +129,7 @@ def multiply(
     source, width = inputs.address, groups * BYTE_GROUP
     target, stride = outputs.address, output_width * 4
     while rows:
-        height = _next_height(matrix, rows)
+        height = _next_rows(matrix, rows)
         tile_matrix(
             encoding,
             height,

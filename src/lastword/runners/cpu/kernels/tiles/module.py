@@ -9,7 +9,15 @@ from lastword.runners.cpu.kernels import emit
 from lastword.runners.cpu.kernels.emit import I32, I64, Value
 from lastword.runners.cpu.kernels.tiles.panel import MatrixPanel, panel_type
 from lastword.runners.cpu.kernels.tiles.tile import Arguments, Tile
-from lastword.runners.cpu.layout import KEYS, MATRICES, VALUES, Encoding
+from lastword.runners.cpu.layout import (
+    KEYS,
+    MATRICES,
+    SHORT_STACK,
+    TALL_STACK,
+    VALUES,
+    Encoding,
+    Stack,
+)
 
 
 def module_for(isa: InstructionSet) -> Any:
@@ -33,7 +41,7 @@ def module_for(isa: InstructionSet) -> Any:
     b.unreachable()
 
     emit.define(module, "tile_rows", 0).ret(I64(isa.rows))
-    emit.define(module, "tile_stacked", 0).ret(I64(isa.stacked))
+    emit.define(module, "tile_has_stacks", 0).ret(I64(int(isa.has_stacks)))
     emit.define(module, "tile_has_subtotals", 0).ret(I64(int(isa.dot is Dot.MULTIPLY_ADD)))
 
     b = emit.define(module, "spin_hint", 0)
@@ -45,21 +53,26 @@ def module_for(isa: InstructionSet) -> Any:
     return module
 
 
+def shapes_for(isa: InstructionSet, encoding: Encoding) -> list[Stack]:
+    shapes = [Stack(1, height) for height in range(1, isa.rows + 1)]
+    if isa.has_stacks and encoding.coding:
+        shapes += [SHORT_STACK, TALL_STACK] if encoding.bits < 8 else [SHORT_STACK]
+    return shapes
+
+
 def define_tile(module: Any, isa: InstructionSet, encoding: Encoding) -> Value:
-    """The function `tile_NAME`, which has separate code for each height. More rows are a stack."""
+    """The function `tile_NAME`, which has separate code for each number of rows that it takes."""
     kind, count = panel_type(encoding), len(Arguments._fields)
     b = emit.define(module, f"tile_{encoding.name}", count + len(kind._fields))
     b.function.attributes.add("noinline")
     arguments, panel = Arguments(*b.function.args[:count]), kind(*b.function.args[count:])
-    stack = b.append_basic_block()
-    by_height = b.switch(arguments.rows, stack)
-    for rows in range(1, isa.rows + 1):
+    done = b.append_basic_block()
+    by_rows = b.switch(arguments.rows, done)
+    for tiles, height in shapes_for(isa, encoding):
         b.position_at_end(b.append_basic_block())
-        by_height.add_case(I64(rows), b.block)
-        Tile(b, isa, encoding, rows).write(arguments, panel)
-        b.ret(I64(0))
-    b.position_at_end(stack)
-    if encoding.bits < 8 and isa.stacked > 1:
-        Tile(b, isa, encoding, isa.rows, isa.stacked).write(arguments, panel)
+        by_rows.add_case(I64(tiles * height), b.block)
+        Tile(b, isa, encoding, height, tiles).write(arguments, panel)
+        b.branch(done)
+    b.position_at_end(done)
     b.ret(I64(0))
     return b.function

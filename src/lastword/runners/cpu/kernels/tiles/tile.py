@@ -3,8 +3,8 @@
 For each group, a tile takes its panel's columns a *strip* at a time: as many as leave it a register
 for each integer sum. A `Multiplier` makes those sums, and they are scaled and added to the totals.
 
-A *stack* is several tiles of full height that take each group in turn. It widens the group's weights
-once, into its frame, which pays where widening competes with multiplying for the same units.
+A *stack* is several tiles that take each group in turn. Weights of fewer than 8 bits are widened
+once for all of them, into the function's frame.
 
 A row's result is the same in a tile of any height: integer sums are exact, and groups are added
 in order. That is why batching cannot change a reply.
@@ -47,13 +47,13 @@ class Arguments(NamedTuple):
 
 
 class Tile:
-    """Writes the code for one height, or for a stack of up to `stacked` tiles of that height."""
+    """Writes the code for one height, or for a stack of several tiles of that height."""
 
     def __init__(
-        self, b: Builder, isa: InstructionSet, encoding: Encoding, rows: int, stacked: int = 1
+        self, b: Builder, isa: InstructionSet, encoding: Encoding, rows: int, tiles: int = 1
     ) -> None:
         self._b, self._isa, self._encoding, self._rows = b, isa, encoding, rows
-        self._is_stack = stacked > 1
+        self._tiles = tiles
         coding = encoding.coding
         self._parts, self._has_minimums = (
             (coding.scales, coding.has_minimums) if coding else (1, False)
@@ -63,13 +63,13 @@ class Tile:
         while (rows + 1) * self._strip_vectors > isa.registers:
             self._strip_vectors //= 2
         # With a single strip, every index into this is a constant, so it lives in registers.
-        self._totals = emit.stack(b, self._floats, stacked * rows * self._row_vectors)
+        self._totals = emit.stack(b, self._floats, tiles * rows * self._row_vectors)
 
     def write(self, a: Arguments, panel: CachePanel | MatrixPanel) -> None:
         b, encoding = self._b, self._encoding
         # Stores of a constant would become a call to `memset`.
         zero = emit.broadcast(b, b.bitcast(emit.pinned(b, I32(0), "r"), F32), self._isa.lanes)
-        with self._each_tile(a) as top:
+        with self._each_tile() as top:
             cells = self._cells(a, top)
             for total, _, _ in cells:
                 b.store(zero, total)
@@ -80,17 +80,17 @@ class Tile:
             if self._isa.prefetches_weights or not encoding.coding:
                 panel.prefetch(b, encoding, number)
             self._add_group(a, panel.group(b, encoding, number), number)
-        with self._each_tile(a) as top:
+        with self._each_tile() as top:
             for total, target, offset in self._cells(a, top):
                 emit.write(b, b.load(total), target, offset)
 
     @contextmanager
-    def _each_tile(self, a: Arguments) -> Iterator[Value]:
+    def _each_tile(self) -> Iterator[Value]:
         """Yields the tile's first row."""
-        if not self._is_stack:
+        if self._tiles == 1:
             yield I64(0)
             return
-        with emit.repeat(self._b, self._b.udiv(a.rows, I64(self._rows))) as tile:
+        with emit.repeat(self._b, I64(self._tiles)) as tile:
             yield self._b.mul(tile, I64(self._rows))
 
     @contextmanager
@@ -123,9 +123,9 @@ class Tile:
     def _add_group(self, a: Arguments, group: PanelGroup, number: Value) -> None:
         b, isa, encoding = self._b, self._isa, self._encoding
         source = b.add(a.source, b.mul(number, I64(encoding.row_group)))
-        if self._is_stack:
+        if self._tiles > 1 and encoding.bits < 8:
             group = self._widened(_MULTIPLIERS[isa.dot](b, isa, encoding, []), group)
-        with self._each_tile(a) as top:
+        with self._each_tile() as top:
             inputs = self._row_addresses(source, a.source_stride, top)
             multiplier = _MULTIPLIERS[isa.dot](b, isa, encoding, inputs)
             with self._each_strip(group) as strip:
