@@ -73,7 +73,7 @@ def verdict(ratio, target):
 
 def raw_rates(options):
     """Prompts are 256 random tokens. Decode time is a run's time, less that of a run of one token."""
-    rng, limits = random.Random(0), Limits(options.model, options.instruction_set)
+    rng, limits = random.Random(0), Limits(options.instruction_set)
 
     def rate(seconds, streams, tokens):
         def run(count):
@@ -99,9 +99,9 @@ def raw_rates(options):
             beside = [f"Beside {peer}" for peer in peers]
             print_row("Tokens a second", *rates, *beside, "Share of the limit", header=True)
         ratios = [verdict(rates[US] / rates[peer], targets[peer]) for peer in peers]
-        position = 256 + tokens / 2 if tokens else 128
+        rows, position = (streams, 256 + tokens / 2) if tokens else (256, 128)
         top = ceiling(
-            options.model, (bandwidth, products), streams, decoding=tokens, position=position
+            options.model, (bandwidth, products), rows, decoding=tokens, position=position
         )
         share = f"{rates[US] / top:.0%} ({bandwidth / 1e9:.0f} GB/s, {products / 1e9:,.0f} G products/s)"
         print_row(name, *(f"{value:,.0f}" for value in rates.values()), *ratios, share)

@@ -1,7 +1,7 @@
 """Raw rates on GGUF files, beside ik_llama.cpp and llama.cpp: alternating rounds, and their medians.
 
 The peers run `llama-batched-bench`, which only computes logits. lastword goes through its library,
-so it also schedules, draws and decodes.
+so it also schedules, draws and decodes. Each round also times `limits`' bare loops.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import psutil
 
 from benchmarks.engine import medians
 from benchmarks.harness import print_row
+from benchmarks.limits import Limits, ceiling
 from lastword import Generator
 from lastword.runners import machine
 
@@ -24,14 +25,15 @@ def ours(generator, sizes, rng):
     streams, prompt, reply = sizes
     prompts = [rng.choices(range(1000, 20000), k=prompt + 1) for _ in range(streams)]
 
-    def seconds(tokens):
+    def seconds(prompts, tokens):
         began = time.perf_counter()
         options = {"temperature": 0, "ignore_eos": True, "repetition_detection": False}
         generator.generate_many(prompts, max_tokens=tokens, **options)
         return time.perf_counter() - began
 
-    cold, cached, whole = seconds(1), seconds(1), seconds(reply + 1)
-    return streams * (prompt + 1) / cold, streams * reply / (whole - cached)
+    cold = seconds([each[:prompt] for each in prompts], 1)
+    _, cached, whole = (seconds(prompts, tokens) for tokens in (1, 1, reply + 1))
+    return streams * prompt / cold, streams * reply / (whole - cached)
 
 
 def theirs(command, file, sizes):
@@ -44,6 +46,15 @@ def theirs(command, file, sizes):
     )
     cells = [line for line in output.splitlines() if line.startswith("|")][-1].split("|")
     return float(cells[6]), float(cells[8])
+
+
+def at_best(limits, file, sizes):
+    streams, prompt, reply = sizes
+    measured = limits.measure()
+    return (
+        ceiling(str(file), measured, streams * prompt, decoding=False, position=prompt / 2),
+        ceiling(str(file), measured, streams, decoding=True, position=prompt + reply / 2),
+    )
 
 
 def main():
@@ -59,16 +70,18 @@ def main():
     sizes = options.streams, options.prompt, options.reply
     commands = {"ik_llama.cpp": [options.ik, "-rtr"], "llama.cpp": [options.llama]}
     peers = {name: command for name, command in commands.items() if command[0]}
-    heading = ["lastword", *peers, "Beside the faster", "MB resident / in the file"]
+    limits = Limits()
+    heading = ["lastword", "Bare loops", *peers, "Beside the faster", "MB resident / in the file"]
     print_row("Prefill / decode, tokens a second", *heading, header=True)
     for file in options.files:
         with Generator(str(file), speculation=False) as generator:
             contenders = [partial(ours, generator, sizes, random.Random(0))]
+            contenders += [partial(at_best, limits, file, sizes)]
             contenders += [partial(theirs, each, file, sizes) for each in peers.values()]
             rounds = [[each() for each in contenders] for _ in range(options.rounds)]
             resident = psutil.Process().memory_info().rss
         rates = [medians(runs) for runs in zip(*rounds, strict=True)]
-        ratios = [own / max(others, default=own) for own, *others in zip(*rates, strict=True)]
+        ratios = [own / max(others, default=own) for own, _, *others in zip(*rates, strict=True)]
         print_row(
             file.stem,
             *(f"{prefill:,.0f} / {decode:,.1f}" for prefill, decode in rates),
