@@ -23,7 +23,7 @@ from lastword.runners.cpu.kernels.tiles.arm import Neon, NeonMatrix
 from lastword.runners.cpu.kernels.tiles.multiplier import Multiplier, Plain, Sums
 from lastword.runners.cpu.kernels.tiles.panel import CachePanel, MatrixPanel, PanelGroup, Strip
 from lastword.runners.cpu.kernels.tiles.x86 import Avx2, Vnni
-from lastword.runners.cpu.layout import COLUMNS, GROUP, ROW_SCALE, ROW_SUM, VALUES, Encoding
+from lastword.runners.cpu.layout import COLUMNS, GROUP, LINE, ROW_SCALE, ROW_SUM, VALUES, Encoding
 
 _MULTIPLIERS: dict[Dot, type[Multiplier]] = {
     Dot.VNNI: Vnni,
@@ -70,18 +70,21 @@ class Tile:
         # Stores of a constant would become a call to `memset`.
         zero = emit.broadcast(b, b.bitcast(emit.pinned(b, I32(0), "r"), F32), self._isa.lanes)
         with self._each_tile() as top:
-            cells = self._cells(a, top)
-            for total, _, _ in cells:
+            for total, target, offset in self._cells(a, top):
                 b.store(zero, total)
-            with b.if_then(b.trunc(a.accumulate, ir.IntType(1))):
-                for total, target, offset in cells:
-                    b.store(emit.read(b, self._floats, target, offset), total)
+                # A matrix's target is often in a far cache, and a store that misses blocks later ones.
+                if encoding.coding and offset % LINE == 0:
+                    emit.prefetch(b, b.add(target, I64(offset)))
         with emit.repeat(b, a.groups) as number:
             if self._isa.prefetches_weights or not encoding.coding:
                 panel.prefetch(b, encoding, number)
             self._add_group(a, panel.group(b, encoding, number), number)
         with self._each_tile() as top:
-            for total, target, offset in self._cells(a, top):
+            cells = self._cells(a, top)
+            with b.if_then(b.trunc(a.accumulate, ir.IntType(1))):
+                for total, target, offset in cells:
+                    b.store(b.fadd(b.load(total), emit.read(b, self._floats, target, offset)), total)
+            for total, target, offset in cells:
                 emit.write(b, b.load(total), target, offset)
 
     @contextmanager
