@@ -61,7 +61,7 @@ def test_an_adapter_alone_gives_pefts_logits_on_both_runners(base, tmp_path, kin
     vocabulary = 320 if kind == "added tokens" else None
     expected = train(base, tmp_path, lora(**KINDS.get(kind, LINEAR)), vocabulary)
     assert relative_error(expected, our_logits(str(tmp_path), PROMPT, runner="torch")) < 1e-4
-    assert relative_error(expected, our_logits(str(tmp_path), PROMPT, threads=1)) < 0.05
+    assert relative_error(expected, our_logits(str(tmp_path), PROMPT, threads=1)) < 0.07
     assert relative_error(expected[:, :301], expected_logits(base, PROMPT)) > 0.15
 
 

@@ -141,7 +141,7 @@ def test_weights_keep_their_size_and_a_tied_embedding_is_stored_once(tmp_path, k
     packed = max(
         cache_folder().glob("weights-" + "?" * 20), key=lambda path: path.stat().st_mtime_ns
     )
-    assert packed.stat().st_size < 1.12 * Path(source).stat().st_size
+    assert packed.stat().st_size < 1.07 * Path(source).stat().st_size
 
 
 def test_a_sentencepiece_model_streams_bytes_and_only_real_spaces(tmp_path):

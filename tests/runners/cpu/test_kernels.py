@@ -15,17 +15,25 @@ from lastword.settings import EngineSettings
 from tests.support import tiny
 
 
-def rounded(x, limit=127, *, half_scales=False, pairs=False):
+def rounded(x, limit=127, *, half_scales=False):
     """Integers in groups of 32, and back."""
     groups = x.reshape(*x.shape[:-1], -1, 32)
     scales = np.abs(groups).max(-1, keepdims=True).clip(1e-30) / limit
-    if pairs:
-        sums = np.abs(groups[..., ::2] + groups[..., 1::2]).max(-1, keepdims=True)
-        scales = np.maximum(scales, sums / 127.9)
     if half_scales:
         near = scales.astype(np.float16)
         scales = np.where(near < scales, np.nextafter(near, np.float16("inf")), near)
     return (np.rint(groups / scales) * scales).reshape(x.shape)
+
+
+def rounded_for_avx2(x):
+    """The axes of a group are its half, quad, subtotal and item."""
+    groups = x.reshape(-1, 2, 4, 2, 2)
+    singles_and_pairs = np.maximum(np.abs(groups), np.abs(groups.sum(-1, keepdims=True)))
+    sizes = np.abs(groups).sum((2, 4), keepdims=True) * 127 / 251
+    peaks = np.maximum(singles_and_pairs, sizes).max((1, 2, 4), keepdims=True)
+    power = 2 ** np.floor(np.log2(peaks.max(3, keepdims=True)))
+    units = np.floor(peaks / power * 8191 + 1.5) * power / (127 * 8191)
+    return (np.rint(groups / units) * units).reshape(x.shape)
 
 
 def softmax(x):
@@ -47,7 +55,7 @@ def test_the_forward_pass_is_the_arithmetic_that_it_claims(tmp_path, monkeypatch
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * w[name]
 
     def project(x, name):
-        rows = rounded(x, pairs=instructions.choose().name == "avx2")
+        rows = rounded_for_avx2(x) if instructions.choose().name == "avx2" else rounded(x)
         return rows @ rounded(w[name], half_scales=True).T
 
     def rotate(x):

@@ -43,8 +43,8 @@ def normal():
     return lambda *shape: rng.standard_normal(shape, np.float32)
 
 
-def run(op, tasks, rows=ROWS):
-    address = kernels_for(instructions.choose()).address_of(type(op))
+def run(op, tasks, rows=ROWS, isa=None):
+    address = kernels_for(instructions.choose(isa)).address_of(type(op))
     kernel = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_int64] * 3)(address)
     scratch = np.zeros(1 << 20, np.uint8)
     for task in reversed(range(tasks)):
@@ -102,6 +102,39 @@ def test_norms_scales_and_caps(normal):
     assert_close(after, x * gains[0])
     run(ops.SoftCap(F(after := x * 40), 64, 30.0), ROWS)
     assert_close(after, 30 * np.tanh(x * 40 / 30))
+
+
+@pytest.mark.skipif(
+    "avx2" not in [isa.name for isa in instructions.available()], reason="needs AVX2"
+)
+def test_any_row_is_rounded_within_the_limits_that_avx2_relies_on():
+    rng, count = np.random.default_rng(0), 20_000
+    shapes = [
+        rng.standard_cauchy((count, 32)),
+        rng.uniform(0.97, 1, (count, 32)) * rng.choice([-1, 1], (count, 32), p=[0.1, 0.9]),
+        rng.integers(-1, 2, (count, 32)) * (rng.random((count, 32)) < 0.2),
+        np.zeros((1, 32)),
+    ]
+    x = (np.vstack(shapes) * 2 ** rng.uniform(-80, 80, (3 * count + 1, 1))).astype(np.float32)
+    x[: 2 * count : 2] /= np.abs(x[: 2 * count : 2]).max(-1, keepdims=True) * np.float32(1 + 2**-23)
+    groups = np.zeros((len(x), ByteGroups.stride), np.uint8)
+    norm = ops.Norm(NO_FLOATS, x.size, x.size, 0)
+    run(ops.Normalize(F(x), ByteGroups.to(groups), norm), 1, isa="avx2")
+
+    # The axes of a group are its half, quad, subtotal and item.
+    items = groups[:, :32].view(np.int8).astype(int).reshape(-1, 2, 4, 2, 2)
+    floats, pairs = groups[:, 32:].view(np.float32), groups[:, 32:].view(np.int16).reshape(-1, 6, 2)
+    steps, (first, second) = pairs[:, layout.ROW_STEPS], items.sum((2, 4)).swapaxes(0, 1)
+    assert np.abs(items.sum(-1)).max() <= layout.PAIR_LIMIT
+    assert 250 < np.abs(items).sum((2, 4)).max() <= layout.SUBTOTAL_LIMIT
+    assert steps.min() >= 1 and steps.max() <= layout.STEP_LIMIT
+    units = np.tile(steps.repeat(2, -1), 8) * floats[:, [layout.ROW_SCALE]].astype(float)
+    values = items.reshape(-1, 32) * units
+    assert (np.abs(values - x) <= 0.5001 * units).all()
+    assert np.allclose(floats[:, layout.ROW_SUM], -values.sum(-1), rtol=1e-6, atol=0)
+    assert (pairs[:, layout.ROW_HALF_OFFSET] == -128 * first).all()
+    assert (pairs[:, layout.ROW_OFFSET] == -128 * second).all()
+    assert (pairs[:, layout.ROW_NARROW_OFFSET] == -8 * (first + second)).all()
 
 
 @pytest.mark.parametrize("gates_first", [True, False])

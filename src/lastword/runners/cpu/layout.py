@@ -214,8 +214,8 @@ def recall_bytes(size: int) -> int:
 
 
 def scan_bytes(key_size: int, value_size: int) -> int:
-    """One head's state: a line with its position, its matrix, and a log of its drafts' updates.
+    """One head's state: a line with its position, its matrix, a pending update, and those of drafts.
 
     That is also enough scratch memory for its task.
     """
-    return LINE + (key_size * value_size + MAX_DRAFTS * (key_size + value_size + LANES)) * 4
+    return LINE + (key_size * value_size + (1 + MAX_DRAFTS) * (key_size + value_size + LANES)) * 4

@@ -93,6 +93,7 @@ class Table:
             -1, panels, groups, encoding.plane_words, COLUMNS
         )
         self._words = by_plane.transpose(1, 4, 2, 0, 3)
+        self._numbers: Array
         if coding.has_superblocks:
             superblocks = last.reshape(panels, groups // SUPERBLOCK, -1)
             factors, integers = np.split(superblocks, [encoding.factor_bytes], axis=-1)

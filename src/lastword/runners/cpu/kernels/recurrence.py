@@ -16,10 +16,18 @@ and three updates are logged. If the next run starts at 13, it replays the first
 
 import math
 
-from lastword.runners.cpu.kernels.language import floats, int64s, kernel, reader, task
+from lastword.runners.cpu.kernels.language import floats, int8s, int64s, kernel, reader, task
 from lastword.runners.cpu.kernels.norms import dot, inverse_rms
 from lastword.runners.cpu.kernels.products import quantize_bytes
-from lastword.runners.cpu.kernels.vectors import fill, fma, load, splat, store, times_sigmoid
+from lastword.runners.cpu.kernels.vectors import (
+    fill,
+    fma,
+    load,
+    prefetch,
+    splat,
+    store,
+    times_sigmoid,
+)
 from lastword.runners.cpu.layout import CHANNELS, COLUMNS, GROUP, LANES, MAX_DRAFTS, RECALLED
 from lastword.runners.cpu.operations import Convolve, GatedNormalize, Recall, Run, Scan, States
 from lastword.runners.cpu.pointers import BytePointer, FloatPointer
@@ -44,6 +52,19 @@ def _scaled(source: FloatPointer, factor: float, size: int, target: FloatPointer
         store(target, i, load(source, i) * factor)
 
 
+@kernel
+def _prefetch(source: FloatPointer, size: int) -> None:
+    for i in range(0, size, LANES):
+        prefetch(int8s(source + i))
+
+
+@kernel
+def _next_row(states: States, run: Run, token: int) -> int:
+    """A task reads a short piece of each row, so the processor cannot foresee the next piece."""
+    row: int = states.order[run.first + min(token + 1, run.tokens - 1)]
+    return row
+
+
 @task
 def convolve(op: Convolve, index: int, rows: int, scratch: BytePointer) -> None:
     number, piece = divmod(index, op.states.pieces)
@@ -55,6 +76,7 @@ def convolve(op: Convolve, index: int, rows: int, scratch: BytePointer) -> None:
     for token in range(run.tokens):
         row, newest = op.states.order[run.first + token], (run.start + token) % slots
         at = row * op.width + first
+        _prefetch(op.source + _next_row(op.states, run, token) * op.width + first, size)
         for i in range(0, size, LANES):
             x = load(op.source, at + i)
             store(ring, newest * CHANNELS + i, x * load(op.before, at + i) if op.before else x)
@@ -76,10 +98,24 @@ def convolve(op: Convolve, index: int, rows: int, scratch: BytePointer) -> None:
 
 
 @kernel
+def _key_start(op: Scan, head: int) -> int:
+    return head // op.key_divisor % op.key_heads * op.key_size
+
+
+@kernel
+def _prefetch_inputs(op: Scan, head: int, row: int) -> None:
+    at = row * op.width
+    _prefetch(op.keys + at + _key_start(op, head), op.key_size)
+    _prefetch(op.queries + at + _key_start(op, head), op.key_size)
+    _prefetch(op.values + at + head * op.value_size, op.value_size)
+    _prefetch(op.steps + at + head, 1)
+
+
+@kernel
 def _describe(op: Scan, head: int, row: int, update: FloatPointer, query: FloatPointer) -> None:
     """Write a token's query, and its *update*: its key, its value, its decay and its rate."""
     size, at = op.key_size, row * op.width
-    key_at = at + head // op.key_divisor % op.key_heads * size
+    key_at = at + _key_start(op, head)
     source_key, source_query = op.keys + key_at, op.queries + key_at
     step = op.steps[at + head] + op.step_biases[head]
     softplus = step if step > 20 else math.log(1.0 + math.exp(step))
@@ -105,26 +141,36 @@ def _delta_rule(
     """S = decay * S, then S += key x rate * (value - key . S), and the output is query . S.
 
     The matrix is in strips of `COLUMNS` values, each with a row for every dimension of the key.
+    It is one token behind, so that a single pass can both write that token and read for this one.
+    After it comes what is *pending*: that token's key, its change and its decay.
     """
     size, key, value = op.key_size, update, update + op.key_size
+    pending_key = matrix + size * op.value_size
+    changes = pending_key + size
+    pending_decay = splat(changes[op.value_size])
     decay, rate = splat(value[op.value_size]), splat(value[op.value_size + 1])
     overlap = splat(dot(query, key, size))
     for column in range(0, op.value_size, COLUMNS):
         strip = matrix + column * size
         held_low = held_high = read_low = read_high = splat(0.0)
+        change_low, change_high = load(changes, column), load(changes, column + LANES)
         for i in range(size):
-            low, high = load(strip, i * COLUMNS), load(strip, i * COLUMNS + LANES)
+            at, written = i * COLUMNS, splat(pending_key[i])
+            low = fma(change_low, written, load(strip, at) * pending_decay)
+            high = fma(change_high, written, load(strip, at + LANES) * pending_decay)
             k, q = splat(key[i]), splat(query[i])
             held_low, held_high = fma(low, k, held_low), fma(high, k, held_high)
             read_low, read_high = fma(low, q, read_low), fma(high, q, read_high)
+            store(strip, at, low)
+            store(strip, at + LANES, high)
         change_low = (load(value, column) - held_low * decay) * rate
         change_high = (load(value, column + LANES) - held_high * decay) * rate
         store(output, column, fma(change_low, overlap, read_low * decay))
         store(output, column + LANES, fma(change_high, overlap, read_high * decay))
-        for i in range(size):
-            at, k = i * COLUMNS, splat(key[i])
-            store(strip, at, fma(change_low, k, load(strip, at) * decay))
-            store(strip, at + LANES, fma(change_high, k, load(strip, at + LANES) * decay))
+        store(changes, column, change_low)
+        store(changes, column + LANES, change_high)
+    _scaled(key, 1.0, size, pending_key)
+    store(changes, op.value_size, decay)
 
 
 @kernel
@@ -153,7 +199,8 @@ def _state_space(
 def scan(op: Scan, index: int, rows: int, scratch: BytePointer) -> None:
     number, head = divmod(index, op.states.pieces)
     run = run_at(op.states.runs + number * RUN_WORDS)
-    matrix_size, update_size = op.key_size * op.value_size, op.key_size + op.value_size + LANES
+    update_size = op.key_size + op.value_size + LANES
+    matrix_size = op.key_size * op.value_size + update_size
     piece = _piece(op.states, run, head)
     position, matrix, log = int64s(piece), piece + LANES, piece + LANES + matrix_size
     copy = floats(scratch)
@@ -175,6 +222,7 @@ def scan(op: Scan, index: int, rows: int, scratch: BytePointer) -> None:
             update = spare_update if token < certain else log + (token - certain) * update_size
             output = op.values + row * op.width + head * op.value_size
             _describe(op, head, row, update, query)
+            _prefetch_inputs(op, head, _next_row(op.states, run, token))
         if token == certain:
             _scaled(matrix, 1.0, matrix_size, copy)
             matrix = copy

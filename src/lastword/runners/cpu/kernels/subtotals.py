@@ -7,6 +7,7 @@ no rounding of floats can break a limit.
 The vectors here are as narrow as their work: in sixteen lanes, this takes half as long again.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 from lastword.runners.cpu.kernels import emit
@@ -42,10 +43,11 @@ def _times(b: Builder, x: Value, factor: float) -> Value:
     return multiply(x, emit.constant(x.type, factor))
 
 
-def _by_half(b: Builder, low: Value, high: Value, add: str) -> Value:
+def _by_half(b: Builder, halves: list[Value], add: Callable[[Value, Value], Value]) -> Value:
     """From eight lanes for each half of a group, four sums for the first and four for the second."""
+    low, high = halves
     fronts = emit.pick(b, low, [0, 1, 2, 3, 8, 9, 10, 11], high)
-    return getattr(b, add)(fronts, emit.pick(b, low, [4, 5, 6, 7, 12, 13, 14, 15], high))
+    return add(fronts, emit.pick(b, low, [4, 5, 6, 7, 12, 13, 14, 15], high))
 
 
 def _swapped(b: Builder, x: Value, distance: int) -> Value:
@@ -64,7 +66,7 @@ def _peaks(b: Builder, low: Value, high: Value) -> Value:
         pair, first, second = (absolute(b, each) for each in (b.fadd(first, second), first, second))
         largest.append(larger(b, larger(b, first, second), pair))
         sizes.append(b.fadd(first, second))
-    summed = _by_half(b, *sizes, "fadd")
+    summed = _by_half(b, sizes, b.fadd)
     summed = _times(b, b.fadd(summed, _swapped(b, summed, 2)), _SUBTOTAL_WEIGHT)
     peaks = larger(b, larger(b, *largest), emit.constant(summed.type, float(TINY)))
     peaks = folded(b, larger(b, peaks, summed), partial(larger, b), 4)
@@ -99,7 +101,7 @@ def round_to_steps(b: Builder, target: BytePointer, low: Floats, high: Floats) -
     integers = emit.pick(b, halves[0], range(GROUP), halves[1])
     emit.write(b, b.trunc(integers, vector(I8, GROUP)), target)
 
-    sums = _by_half(b, *(folded(b, half, b.add, 8) for half in halves), "add")
+    sums = _by_half(b, [folded(b, half, b.add, 8) for half in halves], b.add)
     sums = b.add(sums, _swapped(b, sums, 1))
     first, second = emit.pick(b, sums, [0, 2] * 2), emit.pick(b, sums, [4, 6] * 2)
     both = b.add(first, second)

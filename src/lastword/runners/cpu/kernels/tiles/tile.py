@@ -83,7 +83,9 @@ class Tile:
             cells = self._cells(a, top)
             with b.if_then(b.trunc(a.accumulate, ir.IntType(1))):
                 for total, target, offset in cells:
-                    b.store(b.fadd(b.load(total), emit.read(b, self._floats, target, offset)), total)
+                    b.store(
+                        b.fadd(b.load(total), emit.read(b, self._floats, target, offset)), total
+                    )
             for total, target, offset in cells:
                 emit.write(b, b.load(total), target, offset)
 
