@@ -21,7 +21,10 @@ from lastword.runners import machine
 
 
 def ours(generator, sizes, rng):
-    """Prefill and decode, in tokens a second. Decoding finds all but the prompts' end in the cache."""
+    """Prefill and decode, in tokens a second.
+
+    Decode time is the difference between two runs. The shorter lasts until all its streams have begun.
+    """
     streams, prompt, reply = sizes
     prompts = [rng.choices(range(1000, 20000), k=prompt + 1) for _ in range(streams)]
 
@@ -32,8 +35,8 @@ def ours(generator, sizes, rng):
         return time.perf_counter() - began
 
     cold = seconds([each[:prompt] for each in prompts], 1)
-    _, cached, whole = (seconds(prompts, tokens) for tokens in (1, 1, reply + 1))
-    return streams * prompt / cold, streams * reply / (whole - cached)
+    _, shorter, longer = (seconds(prompts, tokens) for tokens in (1, streams, streams + reply))
+    return streams * prompt / cold, streams * reply / (longer - shorter)
 
 
 def theirs(command, file, sizes):
