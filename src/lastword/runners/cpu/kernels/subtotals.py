@@ -4,7 +4,7 @@ Each subtotal has a *peak*: the value that may become `BYTE_LIMIT`, given all th
 integers. The group's scale is a power of two, and a subtotal's step is rounded up from its peak, so
 no rounding of floats can break a limit.
 
-The vectors here are as narrow as their work: in sixteen lanes, this takes half as long again.
+It is written as primitives, since most of its vectors have only four or eight lanes.
 """
 
 from collections.abc import Callable
