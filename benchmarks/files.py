@@ -5,11 +5,13 @@ so it also schedules, draws and decodes. Each round also times `limits`' bare lo
 """
 
 import argparse
+import os
 import random
 import subprocess
 import time
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
 
@@ -43,10 +45,11 @@ def theirs(command, file, sizes):
     """The first row, with a short prompt, only warms it up."""
     streams, prompt, reply = sizes
     work = ["-c", 512 * streams, "-npp", f"8,{prompt}", "-ntg", reply, "-npl", streams]
-    arguments = [*command, "-m", file, "-t", machine.cores(), *work]
-    output = subprocess.check_output(
-        list(map(str, arguments)), stderr=subprocess.STDOUT, text=True, errors="replace"
-    )
+    arguments = list(map(str, [*command, "-m", file.resolve(), "-t", machine.cores(), *work]))
+    with TemporaryDirectory() as folder:  # ik_llama.cpp writes a log where it runs.
+        output = subprocess.check_output(
+            arguments, cwd=folder, stderr=subprocess.STDOUT, text=True, errors="replace"
+        )
     cells = [line for line in output.splitlines() if line.startswith("|")][-1].split("|")
     return float(cells[6]), float(cells[8])
 
@@ -63,8 +66,8 @@ def at_best(limits, file, sizes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--ik", help="ik_llama.cpp's llama-batched-bench")
-    parser.add_argument("--llama", help="llama.cpp's llama-batched-bench")
+    parser.add_argument("--ik", type=os.path.abspath, help="ik_llama.cpp's llama-batched-bench")
+    parser.add_argument("--llama", type=os.path.abspath, help="llama.cpp's llama-batched-bench")
     parser.add_argument("--streams", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--prompt", type=int, default=256)

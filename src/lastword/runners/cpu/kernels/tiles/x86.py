@@ -92,8 +92,8 @@ class Avx2(_X86):
       may wrap around on the way, but with its offset it is the sum for signed levels, which fits.
     - With *narrow* weights, the sum for a whole group fits.
 
-    Widening is a multiplication, so it applies each subtotal's step at no cost. Those steps win back
-    more precision than the limits take.
+    Widening is a multiplication, so it applies each subtotal's step at no cost. Beside an outlier,
+    those steps win back more precision than the limits take.
 
     Products and sums are pinned. Otherwise LLVM regroups the additions into trees, which need more
     registers than there are.
