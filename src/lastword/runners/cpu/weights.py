@@ -101,8 +101,10 @@ class _Pages:
         while len(data):
             offset = place % _HUGE_PAGE
             start, part = place - offset, data[: _HUGE_PAGE - offset]
-            empty = np.empty(min(_HUGE_PAGE, self._size - start), np.uint8)
-            page, filled = self._unfinished.pop(start, (empty, 0))
+            if start in self._unfinished:
+                page, filled = self._unfinished.pop(start)
+            else:
+                page, filled = np.empty(min(_HUGE_PAGE, self._size - start), np.uint8), 0
             page[offset : offset + len(part)] = part
             if filled + len(part) < len(page):
                 self._unfinished[start] = page, filled + len(part)
